@@ -15,14 +15,14 @@ import psutil
 from benchmarks.speed.cases import model_in
 from opweld import Config
 from opweld.catalogue import CATALOGUE
+from opweld.kernels.libraries import load_for
 from opweld.measure.requests import decode_bodies, read_bodies
 from opweld.measure.timing import Race, alternate
 from opweld.measure.workload import batch_axes, resize, typical_request
 from opweld.pipeline.plan import make_plan
 from opweld.tf import backend
-from opweld.tf.kernels.libraries import load_for
-from opweld.tf.loading import read_export
-from opweld.tf.signatures import read_signatures
+from opweld.tf.io.loading import read_export
+from opweld.tf.io.signatures import read_signatures
 
 _REQUESTS, _RACE_SECONDS = 100, 3
 

@@ -31,9 +31,9 @@ from opweld.measure.requests import decode_bodies, read_bodies
 from opweld.measure.timing import Race, alternate, latency
 from opweld.measure.workload import batch_axes, resize, typical_request
 from opweld.tf import backend
-from opweld.tf.loading import read_export
+from opweld.tf.io.loading import read_export
+from opweld.tf.io.signatures import read_signatures
 from opweld.tf.runtime import SessionRuntime, session_config
-from opweld.tf.signatures import read_signatures
 
 _STOCK = "stock"
 _SECONDS, _FEWEST_ROUNDS = 0.6, 25

@@ -33,7 +33,7 @@ _PASSES: tuple[Pass, ...] = (
     Pass(
         "canonicalize",
         "Fold constants, remove identities and merge duplicates, until nothing changes.",
-        tensorflow="canonicalize",
+        tensorflow="cleanup.canonicalize",
         onnx="canonicalize",
         needs=(),
         options=_FOLDING,
@@ -41,7 +41,7 @@ _PASSES: tuple[Pass, ...] = (
     Pass(
         "fold_constants",
         "Compute ahead of time what does not depend on the request. Part of canonicalize.",
-        tensorflow="folding",
+        tensorflow="cleanup.folding",
         onnx="folding",
         default=False,
         needs=(),
@@ -50,7 +50,7 @@ _PASSES: tuple[Pass, ...] = (
     Pass(
         "remove_identities",
         "Remove ops that change nothing, such as x * 1 or an idle Reshape. Part of canonicalize.",
-        tensorflow="identities",
+        tensorflow="cleanup.identities",
         onnx="identities",
         default=False,
         needs=(),
@@ -58,7 +58,7 @@ _PASSES: tuple[Pass, ...] = (
     Pass(
         "merge_duplicates",
         "Merge pure ops that compute the same thing. Part of canonicalize.",
-        tensorflow="duplicates",
+        tensorflow="cleanup.duplicates",
         onnx="duplicates",
         default=False,
         needs=(),
@@ -81,14 +81,14 @@ _PASSES: tuple[Pass, ...] = (
     Pass(
         "fuse_gru",
         "Replace each GRU loop, or bidirectional pair, with one op. Only for the native target.",
-        tensorflow="gru",
+        tensorflow="recurrent",
         family="gru",
     ),
     # Feature columns
     Pass(
         "fuse_columns",
         "Fuse feature columns, from their inputs to the concatenated or summed result.",
-        tensorflow="embedding",
+        tensorflow="columns",
         targets=("native", "portable"),
         family="columns",
     ),
@@ -97,7 +97,7 @@ _PASSES: tuple[Pass, ...] = (
         Pass(
             name,
             summary,
-            tensorflow=f"embedding.kunpeng:{name}",
+            tensorflow=f"columns.kunpeng:{name}",
             targets=("kunpeng",),
             default=name in ("embed_hash_bucket", "embed"),
             family=KUNPENG,

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -24,6 +24,10 @@ class Miss:
     reason: str
 
 
+def _everywhere(site: str) -> bool:
+    return True
+
+
 @dataclass
 class PassContext:
     """A pass's settings, and its account of what it did."""
@@ -34,6 +38,16 @@ class PassContext:
     rewrites: Counter[str] = field(default_factory=Counter)
     misses: list[Miss] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The places that the pass rewrote, in order, and those that it must leave as they are.
+    sites: list[str] = field(default_factory=list)
+    allows: Callable[[str], bool] = _everywhere
+
+    def claim(self, site: str) -> bool:
+        """Whether the pass may rewrite `site`, a node's name. Ask just before the first edit."""
+        allowed = self.allows(site)
+        if allowed:
+            self.sites.append(site)
+        return allowed
 
     def rewrote(self, what: str, count: int = 1) -> None:
         """Counts rewrites of one kind, such as "hashed columns fused"."""
@@ -85,10 +99,11 @@ class Pass:
         target: Target = "native",
         options: Mapping[str, Any] | None = None,
         recipes: Sequence[Path] = (),
+        allows: Callable[[str], bool] = _everywhere,
     ) -> PassContext:
         """Rewrites `model` in place."""
         settings = self.options_schema().model_validate(options or {}).model_dump()
-        context = PassContext(target, settings, recipes)
+        context = PassContext(target, settings, recipes, allows=allows)
         if self.on_load:
             return context
         package = {"tensorflow": "opweld.tf.passes", "onnx": "opweld.onnx.passes"}[model.format]

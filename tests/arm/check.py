@@ -16,9 +16,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import opweld
+from opweld.kernels.toolchain import SOURCES
 from opweld.measure.compare import compare
 from opweld.tf import backend
-from opweld.tf.kernels.toolchain import SOURCES
 from tests.support.graphs import export, floats, placeholder, strings, tf1
 from tests.support.recurrent import Cell, birnn, lengths, request, sequences
 

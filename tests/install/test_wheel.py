@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from opweld.tf.kernels.build import build
+from opweld.kernels.build import build
 from tests.support.installs import Install, build_wheel
 from tests.support.shared import REPOSITORY
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from opweld.tf.kernels.build import build
-from opweld.tf.kernels.toolchain import cache_folder
+from opweld.kernels.build import build
+from opweld.kernels.toolchain import cache_folder
 from tests.support.graphs import export, floats, placeholder, tf1
 from tests.support.job_models import UNTIMED
 

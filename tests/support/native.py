@@ -7,9 +7,9 @@ it includes, so `common/softmax.h` brings in `common/softmax.cc` and `common/sof
 import platform
 from pathlib import Path
 
-from opweld.tf.kernels import toolchain
+from opweld.kernels import toolchain
 
-FOLDER = Path(__file__).parents[1] / "optimizer/tf/kernels/native"
+FOLDER = Path(__file__).parents[1] / "optimizer/kernels/native"
 NATIVE_TESTS = sorted(FOLDER.glob("*_test.cc"))
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1")
 # The exit code of a test program that was asked for a path which the CPU cannot run.

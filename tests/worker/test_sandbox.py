@@ -51,7 +51,7 @@ def confined(tmp_path, monkeypatch):
 
 @needs_landlock
 def test_a_job_can_do_its_work(confined):
-    cached = "from opweld.tf.kernels.toolchain import cached;"
+    cached = "from opweld.kernels.toolchain import cached;"
     report, results = confined(
         write="os.makedirs('job/a/b'); Path('job/a/b/c').write_text('x')",
         move="os.rename('job/a/b', 'job/b')",
@@ -113,7 +113,7 @@ def test_secrets_stay_with_the_worker(tmp_path, monkeypatch):
 @needs_landlock
 def test_a_job_can_compile(confined):
     build = """
-        from opweld.tf.kernels.toolchain import platform, run_compiler
+        from opweld.kernels.toolchain import platform, run_compiler
         Path('job/k.cc').write_text('#include <cstdint>\\nint32_t k;')
         run_compiler(platform.machine(), ['-shared', 'job/k.cc', '-o', 'job/k.so'])
         import ctypes; ctypes.CDLL('job/k.so')

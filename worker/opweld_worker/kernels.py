@@ -6,8 +6,8 @@ import os
 from typing import get_args
 
 from opweld.errors import CompilerError
-from opweld.tf.kernels.build import Library, build
-from opweld.tf.kernels.libraries import machines
+from opweld.kernels.build import Library, build
+from opweld.kernels.libraries import machines
 from opweld_worker.logs import configure_logging
 
 if __name__ == "__main__":

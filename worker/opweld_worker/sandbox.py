@@ -16,7 +16,7 @@ import landlockpy
 from landlockpy import AccessFS, RestrictFlag, Ruleset, Scope
 
 import opweld
-from opweld.tf.kernels.toolchain import PATHS, SHARED_KERNELS, cache_folder, find_compiler
+from opweld.kernels.toolchain import PATHS, SHARED_KERNELS, cache_folder, find_compiler
 from opweld_worker import privileges
 
 # By name, since no pattern tells a secret from a setting.

@@ -16,8 +16,8 @@ from opweld.recipes.files import blaming, parse_pattern, read_bytes, render
 from opweld.recipes.schema import Copy, Extraction, Matches, PatternFile, Repeats, Selection
 from opweld.sources import Limits, locate
 from opweld.tf import backend
+from opweld.tf.graph.patterns import skip_identities
 from opweld.tf.model import Model
-from opweld.tf.patterns import skip_identities
 from opweld.tf.recipes.cutting import cut, label
 from opweld.tf.recipes.history import History
 from opweld.tf.recipes.loading import as_ours, load_recipe

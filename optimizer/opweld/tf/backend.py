@@ -10,13 +10,13 @@ from opweld.backend import Source
 from opweld.config import Config
 from opweld.errors import ConfigError
 from opweld.sources import Limits
-from opweld.tf import opdefs
-from opweld.tf.checkpoint import give_memory_back_when_freed
-from opweld.tf.loading import Export, read_export
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.checkpoint import give_memory_back_when_freed
+from opweld.tf.io.loading import Export, read_export
+from opweld.tf.io.screening import screen
 from opweld.tf.model import Model
 from opweld.tf.runtime import SessionRuntime, session_config
 from opweld.tf.sampling.sampler import GraphSampler
-from opweld.tf.screening import screen
 
 
 def load(

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Self
 
 from opweld.backend import Signature, Source
+from opweld.kernels.libraries import install_for
 from opweld.passes import Format
-from opweld.tf import saving
-from opweld.tf.checkpoint import CheckpointWriter
-from opweld.tf.effects import called_nodes, is_random
-from opweld.tf.flatten import flatten
-from opweld.tf.graph import Graph
-from opweld.tf.kernels.libraries import install_for
-from opweld.tf.loading import Export
-from opweld.tf.nodes import ARGUMENT, SINK, ancestors
-from opweld.tf.protos import called_functions, split_name
-from opweld.tf.signatures import read_signatures
-from opweld.tf.tables import drop_unused_tables
+from opweld.tf.graph.checkpoint import CheckpointWriter
+from opweld.tf.graph.effects import called_nodes, is_random
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import ARGUMENT, SINK, ancestors
+from opweld.tf.graph.protos import called_functions, split_name
+from opweld.tf.graph.tables import drop_unused_tables
+from opweld.tf.io import saving
+from opweld.tf.io.flatten import flatten
+from opweld.tf.io.loading import Export
+from opweld.tf.io.signatures import read_signatures
 
 
 @dataclass

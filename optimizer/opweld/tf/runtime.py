@@ -11,8 +11,8 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions, ConfigProto, Ru
 
 from opweld.backend import Arrays, OpProfile, RejectedError
 from opweld.errors import ModelError
-from opweld.tf.loading import Export
-from opweld.tf.signatures import read_signatures
+from opweld.tf.io.loading import Export
+from opweld.tf.io.signatures import read_signatures
 
 _BOOKKEEPING = frozenset({"_Arg", "_Retval", "Const", "NoOp"})
 _PROFILED_RUNS = 5

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from opweld.passes import PassContext
-from opweld.tf.graph import Graph
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.patterns import Constant, OneOf, Var, match, op
 from opweld.tf.model import Model
-from opweld.tf.nodes import Tensor
-from opweld.tf.patterns import Constant, OneOf, Var, match, op
 
 _TYPES = {
     "logistic": [tf.float32],

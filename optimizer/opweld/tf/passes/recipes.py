@@ -3,19 +3,19 @@
 from opweld.errors import RecipeError
 from opweld.passes import PassContext, Target
 from opweld.recipes.files import blaming, parse_recipe, read_bytes
-from opweld.tf.compiled import uncompiled_graphs
-from opweld.tf.effects import is_pure
-from opweld.tf.graph import Graph
+from opweld.tf.graph.effects import is_pure
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor, post_order
+from opweld.tf.graph.outline import copy_nodes, outline
+from opweld.tf.graph.patterns import equals, skip_identities
+from opweld.tf.graph.weights import weight_of
 from opweld.tf.model import Model
-from opweld.tf.nodes import Node, Tensor, post_order
-from opweld.tf.outline import copy_nodes, outline
-from opweld.tf.patterns import equals, skip_identities
+from opweld.tf.passes.compiled import uncompiled_graphs
 from opweld.tf.recipes.cutting import label
 from opweld.tf.recipes.loading import Recipe, as_ours, load_recipe
 from opweld.tf.recipes.matching import Finder, Found
 from opweld.tf.recipes.policy import is_stock
 from opweld.tf.recipes.templates import Template
-from opweld.tf.weights import weight_of
 
 
 def run(model: Model, context: PassContext) -> None:

@@ -15,14 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from opweld.passes import PassContext
-from opweld.tf import opdefs
-from opweld.tf.effects import is_pure
-from opweld.tf.graph import Graph
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.effects import is_pure
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.patterns import commutes
+from opweld.tf.graph.shape_rules import BROADCASTING_OPS, UNARY_OPS, integers
+from opweld.tf.graph.weights import LARGEST_CONSTANT_BYTES, Weight, add_variable, weight_of
 from opweld.tf.model import Model
-from opweld.tf.nodes import Node, Tensor
-from opweld.tf.patterns import commutes
-from opweld.tf.shape_rules import BROADCASTING_OPS, UNARY_OPS, integers
-from opweld.tf.weights import LARGEST_CONSTANT_BYTES, Weight, add_variable, weight_of
 
 _TRANSPOSES = {
     "MatMul": ("transpose_a", "transpose_b"),

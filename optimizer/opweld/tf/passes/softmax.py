@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from opweld.passes import PassContext
-from opweld.tf.compiled import uncompiled_graphs
 from opweld.tf.model import Model
+from opweld.tf.passes.compiled import uncompiled_graphs
 
 
 def run(model: Model, context: PassContext) -> None:

@@ -1,9 +1,9 @@
 """Hands the dense part of a model to XLA: each region of the `dense` pass that has a product."""
 
 from opweld.passes import PassContext
+from opweld.tf.graph.nodes import Node, Tensor, post_order
+from opweld.tf.graph.outline import outline
 from opweld.tf.model import Model
-from opweld.tf.nodes import Node, Tensor, post_order
-from opweld.tf.outline import outline
 from opweld.tf.passes.dense.regions import Region, find_regions
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from opweld.errors import RecipeError, unknown
-from opweld.tf import opdefs
+from opweld.tf.graph import opdefs
 
 MAX_CONSTANT_SIZE = 65_536
 _MAX_LIST_LENGTH = 10_000

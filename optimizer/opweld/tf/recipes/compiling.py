@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import Node, Tensor, post_order
-from opweld.tf.outline import copy_nodes
-from opweld.tf.passes.folding import fold_constants
-from opweld.tf.patterns import (
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor, post_order
+from opweld.tf.graph.outline import copy_nodes
+from opweld.tf.graph.patterns import (
     ANY,
     Constant,
     Match,
@@ -26,6 +25,7 @@ from opweld.tf.patterns import (
     op,
     skip_identities,
 )
+from opweld.tf.passes.cleanup.folding import fold_constants
 from opweld.tf.recipes.history import SIZE_OPS
 from opweld.tf.recipes.templates import Template
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from opweld.catalogue import CATALOGUE
-from opweld.tf.effects import is_pure
+from opweld.tf.graph.effects import is_pure
+from opweld.tf.graph.nodes import Node, Tensor, post_order
+from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.io.variables import VARIABLE_OPS, freeze_small_variables
 from opweld.tf.model import Model
-from opweld.tf.nodes import Node, Tensor, post_order
-from opweld.tf.patterns import skip_identities
-from opweld.tf.variables import VARIABLE_OPS, freeze_small_variables
 
 SIZE_OPS = frozenset({"Rank", "Shape", "ShapeN", "Size"})
 _RELAYS = frozenset({"Enter", "RefEnter", "RefSwitch", "Switch"})

@@ -16,13 +16,13 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from opweld.errors import RecipeError, unknown
 from opweld.recipes.intel import IntelFile
 from opweld.recipes.schema import InputSpec, NodeSpec, OpSpec, PatternFile, node_name
-from opweld.tf import opdefs
-from opweld.tf.checkpoint import CheckpointWriter
-from opweld.tf.graph import Graph
-from opweld.tf.loading import Export
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.checkpoint import CheckpointWriter
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.protos import tensor_named
+from opweld.tf.io.loading import Export
 from opweld.tf.model import Model
-from opweld.tf.nodes import Tensor
-from opweld.tf.protos import tensor_named
 from opweld.tf.recipes.attributes import to_plain
 from opweld.tf.recipes.cutting import Bounds, cut
 from opweld.tf.recipes.history import History

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opweld.errors import RecipeError
 from opweld.recipes.files import AnyFile
 from opweld.recipes.schema import NodeSpec, PatternFile
-from opweld.tf.nodes import Node
+from opweld.tf.graph.nodes import Node
 from opweld.tf.recipes.intel import translate
 from opweld.tf.recipes.policy import check_harmless
 from opweld.tf.recipes.templates import Template, build_template, pattern_template

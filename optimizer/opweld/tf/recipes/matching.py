@@ -7,9 +7,9 @@ from itertools import count
 
 from opweld.errors import LimitError
 from opweld.recipes.schema import ClosestMiss
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import Node, Tensor, ancestors
-from opweld.tf.patterns import MAX_STEPS, Match, Mismatch, search, skip_identities
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor, ancestors
+from opweld.tf.graph.patterns import MAX_STEPS, Match, Mismatch, search, skip_identities
 from opweld.tf.recipes.compiling import Compiled
 from opweld.tf.recipes.cutting import is_plain_gather, label
 from opweld.tf.recipes.history import is_static

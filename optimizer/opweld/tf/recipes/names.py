@@ -11,9 +11,9 @@ from functools import cache
 from typing import Any
 
 from opweld.errors import RecipeError, unknown
-from opweld.tf import opdefs
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import Node, Tensor
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.recipes.history import History
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")

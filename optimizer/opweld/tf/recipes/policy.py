@@ -6,9 +6,9 @@ import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from opweld.errors import RecipeError
-from opweld.tf import opdefs
-from opweld.tf.nodes import Node
-from opweld.tf.screening import ops
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.nodes import Node
+from opweld.tf.io.screening import ops
 
 
 def check_harmless(node: Node, library_ops: Collection[str]) -> None:

@@ -14,10 +14,10 @@ from functools import cache
 
 from opweld.errors import LimitError, RecipeError
 from opweld.recipes.schema import MAX_NODES, PatternFile, Repeat, Selection
-from opweld.tf.effects import is_pure
+from opweld.tf.graph.effects import is_pure
+from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order
+from opweld.tf.graph.patterns import skip_identities
 from opweld.tf.model import Model
-from opweld.tf.nodes import Node, Tensor, ancestors, post_order
-from opweld.tf.patterns import skip_identities
 from opweld.tf.recipes.cutting import Bounds, Cut, cut, label
 from opweld.tf.recipes.history import History
 from opweld.tf.recipes.matching import Finder

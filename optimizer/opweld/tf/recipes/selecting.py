@@ -11,15 +11,15 @@ from tensorflow.python.framework import op_def_registry
 from opweld.backend import Signature, TensorSpec
 from opweld.errors import RecipeError, unknown
 from opweld.recipes.schema import Selection
-from opweld.tf import opdefs
-from opweld.tf.flatten import flatten
-from opweld.tf.loading import Export
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.io.flatten import flatten
+from opweld.tf.io.loading import Export
+from opweld.tf.io.screening import screen
 from opweld.tf.model import Model
-from opweld.tf.nodes import Tensor
 from opweld.tf.recipes.cutting import Bounds
 from opweld.tf.recipes.history import History, is_alive
 from opweld.tf.recipes.names import Scope, all_scopes, scopes_holding
-from opweld.tf.screening import screen
 
 _CALL = "opweld_call"
 

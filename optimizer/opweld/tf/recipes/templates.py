@@ -10,10 +10,10 @@ from tensorflow.python.framework import op_def_registry
 
 from opweld.errors import ModelError, RecipeError, unknown
 from opweld.recipes.schema import InputSpec, NodeSpec, PatternFile
-from opweld.tf import opdefs
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import FLOW_OPS, PLACEHOLDERS, Node, Tensor
-from opweld.tf.protos import split_name, write_graph
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import FLOW_OPS, PLACEHOLDERS, Node, Tensor
+from opweld.tf.graph.protos import split_name, write_graph
 from opweld.tf.recipes.attributes import dtype_named, from_plain
 
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 
 from opweld.backend import TensorSpec
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import post_order
-from opweld.tf.protos import tensor_named
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import post_order
+from opweld.tf.graph.protos import tensor_named
 
 _SPARSE, _RAGGED = ("indices", "values", "dense_shape"), ("values", "row_splits")
 # `tf.function` numbers the components after the first; people spell them out.

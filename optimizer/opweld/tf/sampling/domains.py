@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opweld.tf.nodes import FED, Node, Tensor
-from opweld.tf.patterns import skip_identities
-from opweld.tf.shape_rules import BROADCASTING_OPS, integers
-from opweld.tf.tables import table_contents
-from opweld.tf.weights import weight_of
+from opweld.tf.graph.nodes import FED, Node, Tensor
+from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.shape_rules import BROADCASTING_OPS, integers
+from opweld.tf.graph.tables import table_contents
+from opweld.tf.graph.weights import weight_of
 
 # Ops whose outputs hold their first input's values, in another shape, type or selection.
 _CARRY_FIRST = frozenset(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from opweld.tf.nodes import Node, Tensor
-from opweld.tf.patterns import skip_identities
+from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.patterns import skip_identities
 from opweld.tf.sampling.domains import Domain
 from opweld.tf.sampling.values import Style, draw, draw_lengths
 

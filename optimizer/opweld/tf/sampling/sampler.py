@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from opweld.backend import Arrays, Sample, TensorSpec
 from opweld.errors import LimitError
+from opweld.tf.graph.protos import tensor_named
 from opweld.tf.model import Model
-from opweld.tf.protos import tensor_named
 from opweld.tf.sampling.composites import components
 from opweld.tf.sampling.domains import Domain, domain_of
 from opweld.tf.sampling.examples import draw_examples

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from opweld.backend import Source
 from opweld.errors import LimitError
-from opweld.tf import variables
+from opweld.tf.io import variables
 from tests.support.blocks import Block, apply
 from tests.support.graphs import export, floats, placeholder, rewrite, tf1
 

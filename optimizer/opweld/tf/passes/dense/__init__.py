@@ -9,10 +9,10 @@ of few kinds of op. So this pass translates ops, not layers:
 """
 
 from opweld.passes import PassContext
-from opweld.tf.compiled import uncompiled_graphs
-from opweld.tf.graph import Graph
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Tensor
 from opweld.tf.model import Model
-from opweld.tf.nodes import Tensor
+from opweld.tf.passes.compiled import uncompiled_graphs
 from opweld.tf.passes.dense.encoding import add_dense_op
 from opweld.tf.passes.dense.program import Program, UnsupportedError, Value
 from opweld.tf.passes.dense.regions import Region, find_regions

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from opweld.tf.nodes import Tensor
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.patterns import ANY, OneOf, Var, match, op
+from opweld.tf.graph.shape_rules import integers
+from opweld.tf.graph.weights import Weight
 from opweld.tf.passes.dense.program import Lowering, Operand, Program, Value, need, values_only
-from opweld.tf.patterns import ANY, OneOf, Var, match, op
-from opweld.tf.shape_rules import integers
-from opweld.tf.weights import Weight
 
 # Integers are carried as floats. They compare exactly with any constant below this.
 _EXACT_INTEGERS = 1 << 24

@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import Tensor
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.weights import Weight
 from opweld.tf.passes.dense.program import Program, Step, Value
-from opweld.tf.weights import Weight
 
 
 def add_dense_op(graph: Graph, program: Program, result: Value) -> Tensor:

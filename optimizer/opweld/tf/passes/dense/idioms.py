@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opweld.tf.nodes import Tensor
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.patterns import ANY, Var, match, maybe, op, uniform
+from opweld.tf.graph.weights import Weight, weight_of
 from opweld.tf.passes.dense.arithmetic import mean_over
 from opweld.tf.passes.dense.layout import band, reshaped_like
 from opweld.tf.passes.dense.products import matmul
 from opweld.tf.passes.dense.program import Lowering, Program, UnsupportedError, Value, need
-from opweld.tf.patterns import ANY, Var, match, maybe, op, uniform
-from opweld.tf.weights import Weight, weight_of
 
 
 def _tensordot(tensor: Tensor) -> Lowering | None:

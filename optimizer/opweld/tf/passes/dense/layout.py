@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opweld.tf.nodes import Node, Tensor
+from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.shape_rules import integers
 from opweld.tf.passes.dense.program import (
     MAX_WIDTH,
     Lowering,
@@ -17,7 +18,6 @@ from opweld.tf.passes.dense.program import (
     need,
     values_only,
 )
-from opweld.tf.shape_rules import integers
 
 _ACROSS = "it works across the batch"
 _TOO_WIDE = "an example has too many values"

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from opweld.tf.effects import is_pure
-from opweld.tf.nodes import Tensor
+from opweld.tf.graph.effects import is_pure
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.weights import Weight, weight_of
 from opweld.tf.passes.dense import arithmetic, layout, products
 from opweld.tf.passes.dense.idioms import idiom_ending_in
 from opweld.tf.passes.dense.program import Lowering, Program, UnsupportedError, Value, need
-from opweld.tf.weights import Weight, weight_of
 
 RULES = arithmetic.RULES | layout.RULES | products.RULES
 _CARRIED_TYPES = (tf.float32, tf.bool, tf.int32, tf.int64)

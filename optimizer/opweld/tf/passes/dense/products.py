@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opweld.tf.nodes import Tensor
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.weights import Weight, weight_of
 from opweld.tf.passes.dense.program import Lowering, Program, Value, need, values_only
-from opweld.tf.weights import Weight, weight_of
 
 # A letter names an axis. A number names a broadcasting axis, counted from the last of them.
 Labels = Sequence[str | int]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opweld.tf.nodes import Tensor
-from opweld.tf.weights import Weight
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.weights import Weight
 
 # Beyond this many values an example does not fit the cache, and is worth several threads.
 MAX_WIDTH = 1 << 18

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from opweld.passes import PassContext
-from opweld.tf.graph import Graph
-from opweld.tf.nodes import Node, Tensor
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.passes.dense import layout, products
 from opweld.tf.passes.dense.lowering import RULES, Member, as_member
 from opweld.tf.passes.dense.program import UnsupportedError

@@ -1,0 +1,57 @@
+"""Gives a graph's native ops their libraries: in this process, and beside a saved model."""
+
+import functools
+import os
+import platform
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from opweld.kernels.build import Library, build
+from opweld.kernels.toolchain import PATHS, find_compiler
+
+_PREFIXES: dict[Library, str] = {"ops": "Opweld", "kunpeng": "KP"}
+
+
+def is_own_op(name: str) -> bool:
+    return name.startswith(tuple(_PREFIXES.values()))
+
+
+def libraries_for(op_names: Iterable[str]) -> list[Library]:
+    names = set(op_names)
+    return [
+        library
+        for library, prefix in _PREFIXES.items()
+        if any(name.startswith(prefix) for name in names)
+    ]
+
+
+def machines() -> list[str]:
+    """This machine, and each that has a cross compiler unless OPWELD_CROSS_COMPILE is 0."""
+    here = platform.machine()
+    if os.environ.get("OPWELD_CROSS_COMPILE") == "0":
+        return [here]
+    return [here, *(machine for machine in PATHS if machine != here and find_compiler(machine))]
+
+
+def load_for(op_names: Iterable[str]) -> None:
+    """Builds the libraries that these ops need, and loads them into this process."""
+    for library in libraries_for(op_names):
+        _load(library)
+
+
+def install_for(op_names: Iterable[str], folder: Path) -> None:
+    """Copies the libraries that these ops need to `folder/lib/<machine>/`."""
+    for library in libraries_for(op_names):
+        for machine in machines():
+            built = build(library, machine)
+            destination = folder / "lib" / machine
+            destination.mkdir(parents=True, exist_ok=True)
+            shutil.copy(built, destination)
+
+
+@functools.cache
+def _load(library: Library) -> None:
+    import tensorflow as tf
+
+    tf.load_op_library(str(build(library)))

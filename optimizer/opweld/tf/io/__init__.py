@@ -1,0 +1,1 @@
+"""From an export on disk to a flat graph, and back."""

@@ -1,0 +1,1 @@
+"""Rewrites that give every export one spelling."""

@@ -1,0 +1,83 @@
+"""Computes ahead of time what does not depend on the request, with TensorFlow's own kernels.
+
+Only whole nodes fold. Nothing is reassociated, and `x * 0` is not zero when `x` is infinite.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context as eager
+from tensorflow.python.eager import execute
+
+from opweld.kernels.libraries import is_own_op
+from opweld.passes import PassContext
+from opweld.tf.graph.effects import is_pure
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.shape_rules import integers
+from opweld.tf.io.variables import freeze_small_variables
+from opweld.tf.model import Model
+
+_TYPICAL_STRING_BYTES = 64
+
+
+def run(model: Model, context: PassContext) -> None:
+    context.rewrote("variables made constants", freeze_small_variables(model.graph))
+    for graph in model.graphs():
+        context.rewrote("constants folded", fold_constants(graph, context.options["max_bytes"]))
+
+
+def fold_constants(graph: Graph, max_bytes: int) -> int:
+    folded = 0
+    for node in graph.ordered():
+        is_read = any(tensor.users for tensor in node.outputs)
+        if node.op == "Const" or not is_read or not is_pure(node) or node.function_names:
+            continue
+        values = _from_shapes(node) or _computed(node, max_bytes)
+        for tensor, value in zip(node.outputs, values, strict=False):
+            graph.replace(tensor, graph.const(value, tensor.dtype, f"{node.name}/folded"))
+        folded += bool(values)
+    graph.prune()
+    return folded
+
+
+def _from_shapes(node: Node) -> list[Any]:
+    """The results, where they are made of static sizes."""
+    if any(dtype not in (tf.int32, tf.int64) for dtype in node.dtypes):
+        return []
+    values = [integers(tensor) for tensor in node.outputs]
+    pairs = zip(node.outputs, values, strict=True)
+    return [] if None in values else [v if t.rank or not v else v[0] for t, v in pairs]
+
+
+def _computed(node: Node, max_bytes: int) -> list[Any]:
+    if not node.inputs or any(tensor.op != "Const" for tensor in node.inputs):
+        return []
+    if is_own_op(node.op) or sum(map(_bytes, node.outputs)) > max_bytes:
+        return []
+    return evaluate(node, [tensor.value for tensor in node.inputs])
+
+
+def evaluate(node: Node, operands: list[Any]) -> list[Any]:
+    """The results of a pure node for these operands, or none if it refuses them."""
+    attrs = [item for name in node.attrs if name[0] != "_" for item in (name, node.attr(name))]
+    try:
+        with eager.eager_mode():
+            inputs = [tf.constant(v, t.dtype) for v, t in zip(operands, node.inputs, strict=True)]
+            results = execute.execute(
+                node.op, len(node.dtypes), inputs, tuple(attrs), eager.context()
+            )
+    except tf.errors.OpError:
+        # It fails on every request that reaches it, and must go on doing so.
+        return []
+    return [np.asarray(r.numpy(), object if r.dtype == tf.string else None) for r in results]
+
+
+def _bytes(tensor: Tensor) -> float:
+    dtype, shape = tensor.dtype, tensor.shape
+    if shape is None or None in shape or not dtype.is_numpy_compatible or dtype.is_quantized:
+        return math.inf
+    item = _TYPICAL_STRING_BYTES if dtype == tf.string else int(dtype.size)
+    return item * math.prod(size or 0 for size in shape)

@@ -1,0 +1,84 @@
+"""The two long ways in which TensorFlow's Python spells out which row each entry is in."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from opweld.plans.sizes import Dim
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.patterns import Constant, OneOf, Pattern, Var, match, maybe, op, uniform_value
+from opweld.tf.passes.columns import expressions as ex
+from opweld.tf.passes.columns.extents import Extents
+from opweld.tf.passes.columns.ids import Read
+
+
+def _cast(inner: Pattern) -> Pattern:
+    return op.Cast(inner, DstT=lambda dtype: dtype in (tf.int32, tf.int64))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every position of a `[batch, width]` input, as a bucketized column lists them."""
+
+    batch: Dim
+    width: int
+    # 0 1 2 0 1 2 ...
+    columns: Tensor
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.batch, self.width
+
+    def pick(self, tensor: Tensor, read: Read) -> ex.Expression | None:
+        """The values are the flattened buckets, and each column has its own range of ids."""
+        buckets = Var("buckets", lambda source: source.dims == self.dims)
+        stride = Constant("a stride", lambda value: value.ndim == 0 and value >= 0)
+        offsets = maybe(lambda inner: op.Mul(stride, inner), self.columns)
+        flat = op.Reshape(buckets, [-1])
+        found = match(maybe(lambda inner: op.AddV2(inner, offsets), flat), tensor)
+        if not found or (ids := read(found[buckets])) is None:
+            return None
+        if self.width == 1 or offsets not in found:
+            return ids
+        spread = ex.Spread(ids, self.width, uniform_value(found[stride]) if stride in found else 1)
+        return ex.apply("Int32", spread) if tensor.dtype == tf.int32 else spread
+
+
+def full_grid(indices: Tensor, extents: Extents) -> Grid | None:
+    """Sparse indices with the rows 0 0 0 1 1 1 ... beside the columns 0 1 2 0 1 2 ..."""
+    size, repeats, times = Var("B"), Constant("[1, K]"), Var("[B]")
+    row = Constant("0, 1, 2, ...", lambda v: v.size and v.tolist() == list(range(v.size)))
+    each, columns = op.Range(0, size, 1), op.Tile(row, times)
+    rows = OneOf(each, op.Reshape(op.Tile(op.ExpandDims(each, 1), repeats), [-1]))
+    found = match(_cast(op.Transpose(op.Pack(rows, columns), [1, 0])), indices)
+    if not found:
+        return None
+    batch, width = extents.of(found[size]), (found[row].shape or ())[0]
+    repeated = found[repeats].items if repeats in found else (1, 1)
+    agree = batch == extents.of(found[times]) and repeated == (1, width)
+    return Grid(batch[0], width, found[columns]) if batch and width and agree else None
+
+
+def row_splits(row_numbers: Tensor, count: Tensor | None) -> Tensor | None:
+    """The splits behind `repeat(range(count), splits[1:] - splits[:-1])`, which is a ragged
+    tensor's `value_rowids`. `repeat` tiles each number, and masks away the surplus."""
+    if row_numbers.op != "GatherV2":
+        return None
+    splits = Var("row splits", lambda tensor: tensor.rank == 1 and tensor.dtype.is_integer)
+    sized = Var("their number", lambda tensor: tensor.rank == 0)
+    numbers, target = op.Range(0, maybe(_cast, op.Sub(sized, 1)), 1), Var("the rows' shape")
+    ends = op.StridedSlice(splits, [1], [0], [1], end_mask=1)
+    starts = op.StridedSlice(splits, [0], [-1], [1], begin_mask=1)
+    lengths = maybe(lambda inner: op.BroadcastTo(inner, target), maybe(_cast, op.Sub(ends, starts)))
+    longest = maybe(lambda inner: op.Maximum(0, inner), op.Max(lengths, [0]))
+    mask = op.Less(op.Range(0, longest, 1), op.ExpandDims(lengths, OneOf(1, -1)))
+    flat = op.Reshape(op.Tile(op.ExpandDims(numbers, 1), op.Pack(1, longest)), Var())
+    kept = op.Squeeze(op.Where(op.Reshape(mask, [-1])), squeeze_dims=[1])
+    found = match(op.GatherV2(flat, kept, 0), row_numbers)
+    if not found or found[sized].items != found[splits].dims or found[flat].rank != 1:
+        return None
+    if target in found and found[target].items != found[numbers].dims:
+        return None
+    same = Var("the same number", lambda tensor: tensor.items == found[splits].dims)
+    counted = count is None or match(maybe(_cast, op.Sub(same, 1)), count)
+    return found[splits] if counted else None
