@@ -6,7 +6,7 @@ their names back when the graph is written, so a pass never has to protect a nam
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,10 @@ from opweld.tf.graph import opdefs
 from opweld.tf.graph.guards import Guards
 from opweld.tf.graph.nodes import ARGUMENT, SINK, Node, Tensor, ancestors, post_order
 from opweld.tf.graph.shapes import Shapes
+
+
+def _name(named: Node | Tensor) -> str:
+    return named.name
 
 
 class Graph:
@@ -128,23 +132,26 @@ class Graph:
         self._order = None
         for operand in node.operands:
             operand.users.pop(node, None)
+        for tensor in node.inputs:
+            tensor.node.readers[tensor.index].pop(node, None)
         node.inputs, node.controls = inputs, controls
         for operand in node.operands:
             operand.users[node] = operand.users.get(node, 0) + 1
+        for position, tensor in enumerate(inputs):
+            tensor.node.readers.setdefault(tensor.index, {}).setdefault(node, []).append(position)
 
     def respell(self, node: Node, op: str, attrs: opdefs.Attrs) -> None:
         """Turns a node into another op in place. It keeps its name, its edges and its users."""
         node.op, node.attrs = op, {**opdefs.defaults(op), **attrs}
         node.dtypes = opdefs.output_dtypes(op, node.attrs)
 
-    def replace(self, old: Tensor, new: Tensor) -> None:
-        """Makes `old`'s users read `new`, after all that `old` and its ancestors waited for."""
-        gates = sorted(self.guards.gates(old) - self.guards.gates(new), key=lambda t: t.name)
-        controls = sorted(
-            self.guards.controls(old) - self.guards.controls(new), key=lambda node: node.name
-        )
+    def replace(self, old: Tensor, new: Tensor, gone: Container[Node] = ()) -> Tensor:
+        """Makes `old`'s users read `new`, after all that `old` and its ancestors waited for.
+
+        Returns what they now read. Nothing waits for the nodes that are `gone`: see `absorb`.
+        """
         # A gate that is itself being replaced, such as a loop's `Exit`, guards nothing.
-        controls += [self.add("Identity", gate) for gate in gates if gate != old]
+        controls = self._waits([old], [new], gone, besides=old)
         if controls:
             source = new.node if new.op == "Const" else None
             waiting = (
@@ -155,19 +162,55 @@ class Graph:
             self.connect(waiting, controls=controls + (source.controls if source else []))
             new = waiting[0]
         self.redirect(old, new)
+        return new
+
+    def absorb(self, gone: Collection[Node], heir: Node) -> None:
+        """Gives `heir` the place of these nodes in the order of effects, and in their branch."""
+        entries = [tensor for node in gone for tensor in node.inputs if tensor.node not in gone]
+        direct = {control for node in gone for control in node.controls if control not in gone}
+        waits = sorted(direct, key=_name) + self._waits(entries, heir.inputs, gone)
+        self.connect(heir, controls=[c for c in heir.controls + waits if c is not heir])
+        self.hand_over(gone, heir)
+        self.guards = Guards()
+
+    def hand_over(self, gone: Collection[Node], heir: Node) -> None:
+        """Makes the nodes that waited for those that are `gone` wait for `heir`."""
+        users = {user: None for node in gone for user in node.users if user not in gone}
+        waiting = [user for user in users if any(c in gone for c in user.controls)]
+        earlier = set(ancestors([heir])) if waiting else set()
+        for user in waiting:
+            kept = [control for control in user.controls if control not in gone]
+            self.connect(user, controls=kept if user in earlier else [*kept, heir])
+
+    def _waits(
+        self,
+        old: Sequence[Tensor],
+        new: Sequence[Tensor],
+        gone: Container[Node],
+        besides: Tensor | None = None,
+    ) -> list[Node]:
+        """Control inputs for all that the `old` tensors wait for, and the `new` ones do not."""
+        gates = set[Tensor]().union(*map(self.guards.gates, old))
+        gates.difference_update([besides], *map(self.guards.gates, new))
+        controls = set[Node]().union(*map(self.guards.controls, old))
+        controls.difference_update([t.node for t in new], *map(self.guards.controls, new))
+        pivots = [self.add("Identity", t) for t in sorted(gates, key=_name) if t.node not in gone]
+        return [node for node in sorted(controls, key=_name) if node not in gone] + pivots
 
     def redirect(self, old: Tensor, new: Tensor) -> None:
         """`replace` without the waiting, for callers that have dealt with control flow."""
         if old.dtype != new.dtype:
             raise TypeError(f"cannot replace {old} of {old.dtype} with {new} of {new.dtype}")
         self._order = None
-        for user in list(old.node.users):
-            # Edge by edge, so that a wide user is not reconnected once for each of its inputs.
-            for position, tensor in enumerate(user.inputs if user is not new.node else ()):
-                if tensor.node is old.node and tensor.index == old.index:
-                    user.inputs[position] = new
-                    new.node.users[user] = new.node.users.get(user, 0) + 1
-                    old.node.users[user] -= 1
+        readers = old.node.readers.get(old.index, {}) if old != new else {}
+        # Edge by edge, so that a wide user is not reconnected once for each of its inputs.
+        for user in [user for user in readers if user is not new.node]:
+            positions = readers.pop(user)
+            for position in positions:
+                user.inputs[position] = new
+            new.node.readers.setdefault(new.index, {}).setdefault(user, []).extend(positions)
+            new.node.users[user] = new.node.users.get(user, 0) + len(positions)
+            old.node.users[user] -= len(positions)
             if not old.node.users[user]:
                 del old.node.users[user]
         self.shapes.inherit(old, new)

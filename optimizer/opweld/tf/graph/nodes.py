@@ -22,6 +22,9 @@ FED = "_Fed"  # An ordinary node whose value a request or the loader may overrid
 SINK = "_Sink"  # An output (one input), or an op to run for its effect (controls only).
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
+# They read an operand's shape, and none of its values.
+SIZE_OPS = frozenset({"Rank", "Shape", "ShapeN", "Size"})
+_TRANSPARENT = frozenset({"Identity", "StopGradient", "Snapshot"})
 _FLOW_OPS = ("Enter", "Exit", "Merge", "NextIteration", "Switch")
 FLOW_OPS = frozenset({*_FLOW_OPS, *(f"Ref{op}" for op in _FLOW_OPS), "LoopCond", "_SwitchN"})
 
@@ -39,6 +42,8 @@ class Node:
         self.dtypes = dtypes
         self.inputs: list[Tensor] = []
         self.controls: list[Node] = []
+        # For each output that is read, its readers, with its positions among their inputs.
+        self.readers: dict[int, dict[Node, list[int]]] = {}
         # Every node that names this one as an input or control, with how many times it does.
         self.users: dict[Node, int] = {}
         self.fed_op: str | None = None  # The real op behind FED.
@@ -97,7 +102,7 @@ class Tensor:
 
     @property
     def users(self) -> list[Node]:
-        return [user for user in self.node.users if self in user.inputs]
+        return list(self.node.readers.get(self.index, ()))
 
     @property
     def value(self) -> NDArray[Any] | None:
@@ -123,6 +128,12 @@ class Tensor:
     def rank(self) -> int | None:
         dims = self.dims
         return None if dims is None else len(dims)
+
+
+def skip_identities(tensor: Tensor) -> Tensor:
+    while tensor.op in _TRANSPARENT:
+        tensor = tensor.node.inputs[0]
+    return tensor
 
 
 def forward_operands(node: Node) -> list[Node]:

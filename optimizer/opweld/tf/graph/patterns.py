@@ -1,14 +1,14 @@
 """Patterns that read like the model code they match, and the one matcher.
 
-    x, rate = Var("x"), Constant("rate")
-    leaky = op.Maximum(x, op.Mul(x, rate))
-    if found := match(leaky, tensor):
-        found[x], found[rate].value
+    x, w, b = variables("x w b")
+    if found := match(sigmoid(x @ w + b), tensor):
+        found[x], found[w].value
     else:
         found.reason
 
-A pattern object used twice must match the same tensor both times. Operands of commutative ops
-match in either order, and `Identity` is looked through. A literal operand is an exact constant.
+`op.Tile(x, [1, 4])` spells any other op, and `x.at[:, 0]` a slice. A pattern object used twice must
+match the same tensor both times. Operands of commutative ops match in either order, and `Identity`
+is looked through. A literal operand is an exact constant, but an axis may count from either end.
 Attributes that follow from the inputs are free; every other one must be stated (as a value, a
 predicate or `ANY`) or have its default.
 """
@@ -24,14 +24,18 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from opweld.errors import LimitError
 from opweld.tf.graph import opdefs
+from opweld.tf.graph.axes import names_axes, same_axes
 from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.nodes import skip_identities as skip_identities
+from opweld.tf.graph.slices import index_of, normalized
 
 _COMMUTATIVE = frozenset(
     """Add AddV2 Equal LogicalAnd LogicalOr Maximum Minimum Mul NotEqual
     SquaredDifference""".split()  # noqa: SIM905
 )
-_TRANSPARENT = frozenset({"Identity", "StopGradient", "Snapshot"})
 MAX_STEPS = 200_000
+# What a tensor stands for. A loop's `resolve` lets a match cross the loop's boundary.
+Through = Callable[[Tensor], Tensor]
 
 
 def ANY(_: Any) -> bool:
@@ -43,12 +47,6 @@ def commutes(node: Node) -> bool:
     # Adding strings joins them.
     joins = node.op == "Add" and node.dtypes[0] == tf.string
     return node.op in _COMMUTATIVE and not joins
-
-
-def skip_identities(tensor: Tensor) -> Tensor:
-    while tensor.op in _TRANSPARENT:
-        tensor = tensor.node.inputs[0]
-    return tensor
 
 
 def uniform_value(tensor: Tensor) -> Any:
@@ -63,8 +61,56 @@ def uniform_value(tensor: Tensor) -> Any:
     return value.item(0) if (value == value.ravel()[:1]).all() else None
 
 
+def _operator(*types: str, reflected: bool = False) -> Callable[["Pattern", Any], "Op"]:
+    return lambda this, other: Op(types, (other, this) if reflected else (this, other))
+
+
+class Pattern:
+    """Its operators make the patterns of the ops that they make of tensors."""
+
+    # Or NumPy would take `array * pattern` for its own.
+    __array_ufunc__ = None
+
+    __add__ = __radd__ = _operator("AddV2", "Add", "BiasAdd")
+    __mul__ = __rmul__ = _operator("Mul")
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __truediv__ = _operator("RealDiv", "Div")
+    __rtruediv__ = _operator("RealDiv", "Div", reflected=True)
+    __matmul__ = _operator("MatMul", "BatchMatMul", "BatchMatMulV2")
+    __and__, __or__ = _operator("LogicalAnd"), _operator("LogicalOr")
+    __lt__, __le__ = _operator("Less"), _operator("LessEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterEqual")
+
+    def __neg__(self) -> "Op":
+        return Op(("Neg",), (self,))
+
+    def __invert__(self) -> "Op":
+        return Op(("LogicalNot",), (self,))
+
+    @property
+    def at(self) -> "_Slicer":
+        return _Slicer(self)
+
+
+@dataclass(frozen=True)
+class _Slicer:
+    source: Pattern
+
+    def __getitem__(self, index: Any) -> "Op":
+        wanted = index if isinstance(index, tuple) else (index,)
+
+        def problem(node: Node) -> str | None:
+            rank = node.inputs[0].rank
+            found = index_of(node, rank)
+            same = found is not None and found == normalized(wanted, rank)
+            return None if same else f"expected the slice {wanted}, found {found}"
+
+        masks = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        return Op(("StridedSlice",), (self.source, ...), {f"{m}_mask": ANY for m in masks}, problem)
+
+
 @dataclass(eq=False)
-class Var:
+class Var(Pattern):
     """Any tensor for which `where` holds. `name` describes it in a mismatch."""
 
     name: str = "a tensor"
@@ -72,20 +118,24 @@ class Var:
 
 
 @dataclass(eq=False)
-class Constant:
+class Constant(Pattern):
     """A constant whose value satisfies `where`."""
 
     name: str = "a constant"
     where: Callable[[Any], object] = ANY
+    # The one value that `where` accepts, if there is one. Only then may an axis be respelled.
+    literal: Any = None
 
 
 @dataclass(eq=False)
-class Op:
+class Op(Pattern):
     """Output 0 of an op; `pattern[i]` is output `i`. A last operand `...` accepts any others."""
 
     types: tuple[str, ...]
     operands: Sequence[Any]
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    # Says what else is wrong with a node, if anything.
+    problem: Callable[[Node], str | None] | None = None
 
     def __post_init__(self) -> None:
         self.operands = [item if item is ... else as_pattern(item) for item in self.operands]
@@ -95,19 +145,29 @@ class Op:
 
 
 @dataclass(eq=False)
-class Output:
+class Output(Pattern):
     op: Op
     index: int
 
 
-class OneOf:
+class OneOf(Pattern):
     """The first alternative with which the whole pattern matches."""
 
     def __init__(self, *alternatives: Any) -> None:
         self.alternatives = [as_pattern(alternative) for alternative in alternatives]
 
 
-Pattern = Var | Constant | Op | Output | OneOf
+def variables(names: str) -> list[Var]:
+    return [Var(name) for name in names.split()]
+
+
+def root_ops(pattern: Pattern) -> tuple[str, ...]:
+    """The op types at which a match can end; none if it can end anywhere."""
+    if isinstance(pattern, OneOf):
+        each = [root_ops(alternative) for alternative in pattern.alternatives]
+        return sum(each, ()) if all(each) else ()
+    pattern = pattern.op if isinstance(pattern, Output) else pattern
+    return pattern.types if isinstance(pattern, Op) else ()
 
 
 def as_pattern(operand: Any) -> Pattern:
@@ -116,7 +176,7 @@ def as_pattern(operand: Any) -> Pattern:
     if isinstance(operand, Tensor):
         wanted = skip_identities(operand)
         return Var(operand.name, lambda tensor: skip_identities(tensor) == wanted)
-    return Constant(f"the constant {operand!r}", lambda value: equals(value, operand))
+    return Constant(f"the constant {operand!r}", lambda value: equals(value, operand), operand)
 
 
 def equals(value: Any, literal: Any) -> bool:
@@ -152,6 +212,15 @@ class _OpFactory:
 
 
 op = _OpFactory()
+sigmoid, tanh, relu = op.Sigmoid, op.Tanh, op.Relu
+
+
+def filled_like(tensor: Any, number: float) -> Pattern:
+    """`ones_like(tensor)` or `zeros_like(tensor)` in any spelling, which needs no known rank."""
+    tensor = as_pattern(tensor)
+    value = Var(f"all {number}", lambda found: uniform_value(found) == number)
+    like = [op[("OnesLike" if number else "ZerosLike",)](tensor)] if number in (0, 1) else []
+    return OneOf(*like, op.Fill(op.Shape(tensor, out_type=ANY), value))
 
 
 @dataclass(frozen=True)
@@ -159,6 +228,15 @@ class Match:
     """What each pattern matched. For an `Op`, that is its node's output 0."""
 
     bindings: Mapping[Pattern, Tensor]
+
+    @property
+    def root(self) -> Tensor:
+        """Where the match ends, which is bound first."""
+        return next(iter(self.bindings.values()))
+
+    @property
+    def name(self) -> str:
+        return self.root.node.name
 
     def __getitem__(self, pattern: Pattern) -> Tensor:
         return self.bindings[pattern]
@@ -188,8 +266,8 @@ class Mismatch:
         return False
 
 
-def match(pattern: Pattern, tensor: Tensor) -> Match | Mismatch:
-    return next(search([(pattern, tensor)]))
+def match(pattern: Pattern, tensor: Tensor, through: Through = skip_identities) -> Match | Mismatch:
+    return next(search([(pattern, tensor)], through=through))
 
 
 # What is left to match, as a linked list, so that alternatives share their tails.
@@ -201,6 +279,7 @@ def search(
     bindings: Mapping[Pattern, Tensor] | None = None,
     max_steps: int = MAX_STEPS,
     steps: Iterator[int] | None = None,
+    through: Through = skip_identities,
 ) -> Iterator[Match | Mismatch]:
     """Every way to match all the goals while extending `bindings`; if none, one `Mismatch`.
 
@@ -218,7 +297,7 @@ def search(
             if next(steps) > max_steps:
                 raise LimitError(f"the pattern was still backtracking after {max_steps} steps")
             pattern, tensor, rest = pending
-            outcome = _step(pattern, tensor, bound)
+            outcome = _step(pattern, tensor, bound, through)
             if isinstance(outcome, str):
                 if closest is None or len(bound) > closest.progress:
                     closest = Mismatch(tensor.node, outcome, len(bound))
@@ -239,16 +318,16 @@ def _push(goals: Sequence[tuple[Pattern, Tensor]], rest: _Goals) -> _Goals:
 
 
 def _step(
-    pattern: Pattern, tensor: Tensor, bound: dict[Pattern, Tensor]
+    pattern: Pattern, tensor: Tensor, bound: dict[Pattern, Tensor], through: Through
 ) -> str | list[list[tuple[Pattern, Tensor]]]:
     """Binds one pattern. Gives the alternative lists of further goals, or why it cannot."""
-    source = skip_identities(tensor)
+    source = through(tensor)
     if isinstance(pattern, Op | Output):
-        return _step_into_op(pattern, tensor, bound)
+        return _step_into_op(pattern, tensor if tensor.op in root_ops(pattern) else source, bound)
+    if source != skip_identities(tensor):
+        tensor = source
     if pattern in bound:
-        return (
-            [[]] if skip_identities(bound[pattern]) == source else _reused(bound[pattern], source)
-        )
+        return [[]] if through(bound[pattern]) == source else _reused(bound[pattern], source)
     if isinstance(pattern, OneOf):
         bound[pattern] = tensor
         return [[(alternative, tensor)] for alternative in pattern.alternatives]
@@ -257,7 +336,7 @@ def _step(
         if value is None or not pattern.where(value):
             found = source.op if value is None or value.size > 8 else repr(value.tolist())
             return f"expected {pattern.name}, found {found}"
-    elif not pattern.where(tensor):
+    elif isinstance(pattern, Var) and not pattern.where(tensor):
         return f"expected {pattern.name}, found {source.op}"
     bound[pattern] = tensor
     return [[]]
@@ -267,8 +346,6 @@ def _step_into_op(
     output: Op | Output, tensor: Tensor, bound: dict[Pattern, Tensor]
 ) -> str | list[list[tuple[Pattern, Tensor]]]:
     pattern, index = (output, 0) if isinstance(output, Op) else (output.op, output.index)
-    if tensor.op not in pattern.types:
-        tensor = skip_identities(tensor)
     node = tensor.node
     if node.op not in pattern.types:
         return f"expected {' or '.join(pattern.types)}, found {node.op}"
@@ -284,13 +361,25 @@ def _step_into_op(
     surplus = len(node.inputs) - len(operands)
     if surplus < 0 or (surplus and len(operands) == len(pattern.operands)):
         return f"expected {len(operands)} inputs of {node.op}, found {len(node.inputs)}"
-    if problem := _attr_problem(pattern, node):
+    if problem := _attr_problem(pattern, node) or (pattern.problem and pattern.problem(node)):
         return problem
     bound[pattern] = node[0]
+    for position, operand in enumerate(operands):
+        if names_axes(node, position) and _is_respelled(operand, node, node.inputs[position]):
+            bound.setdefault(operand, skip_identities(node.inputs[position]))
+            operands[position] = Var()
     orders = [node.inputs]
-    if commutes(node) and node.inputs[0] != node.inputs[1]:
+    swaps = commutes(node) or (node.op == "BiasAdd" and "AddV2" in pattern.types)
+    if swaps and node.inputs[0] != node.inputs[1]:
         orders.append(node.inputs[::-1])
     return [list(zip(operands, order, strict=False)) for order in orders]
+
+
+def _is_respelled(pattern: Pattern, node: Node, axes: Tensor) -> bool:
+    if not isinstance(pattern, Constant) or pattern.literal is None:
+        return False
+    found = skip_identities(axes).value
+    return found is not None and same_axes(node, found, pattern.literal)
 
 
 def _reused(earlier: Tensor, found: Tensor) -> str:
@@ -300,16 +389,18 @@ def _reused(earlier: Tensor, found: Tensor) -> str:
 def _attr_problem(pattern: Op, node: Node) -> str | None:
     implied, defaults = opdefs.implied_attrs(node.op), opdefs.defaults(node.op)
     for name, value in sorted(node.attrs.items()):
-        if name in pattern.attrs:
-            wanted = pattern.attrs[name]
-            if isinstance(wanted, AttrValue):
-                accepted = wanted == value
-            else:
-                accepted = (
-                    wanted(node.attr(name)) if callable(wanted) else wanted == node.attr(name)
-                )
-        else:
-            accepted = name.startswith("_") or name in implied or defaults.get(name) == value
-        if not accepted:
-            return f"{node.op} has {name}={node.attr(name)!r}"
+        wanted = pattern.attrs.get(name, defaults.get(name))
+        if name not in pattern.attrs and (name.startswith("_") or name in implied):
+            continue
+        if isinstance(wanted, AttrValue):
+            if wanted == value:
+                continue
+            wanted = opdefs.decode(wanted)
+        elif name in pattern.attrs:
+            found = node.attr(name)
+            if wanted(found) if callable(wanted) else wanted == found:
+                continue
+        if not (names_axes(node, name) and same_axes(node, node.attr(name), wanted)):
+            expected = "" if wanted is None or callable(wanted) else f", not {wanted!r}"
+            return f"{node.op} has {name}={node.attr(name)!r}{expected}"
     return None

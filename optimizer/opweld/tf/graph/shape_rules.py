@@ -9,7 +9,9 @@ from itertools import zip_longest
 import tensorflow as tf
 
 from opweld.plans.sizes import Dim, Symbolic, product, quotient
+from opweld.tf.graph.axes import REDUCTIONS
 from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.slices import WHOLE, Index, index_of, is_static
 
 PartialDims = Sequence[Dim | None]
 _ItemsOf = Callable[[Tensor], PartialDims | None]
@@ -29,7 +31,6 @@ _SHAPED_LIKE_FIRST_INPUT = UNARY_OPS | frozenset(
     LogSoftmax OnesLike ReverseSequence ReverseV2 Snapshot Softmax StopGradient StringToHashBucket
     StringToHashBucketFast StringToHashBucketStrong StringToNumber ZerosLike""".split()  # noqa: SIM905
 )
-_REDUCTIONS = frozenset({"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"})
 _LONGEST_SHAPE_TENSOR = 32
 
 
@@ -169,9 +170,9 @@ def _dims_along_axes(node: Node, first: list[Dim]) -> PartialDims | None:
     axes = [axis % rank for axis in axes]
     if node.op == "Transpose":
         return [first[axis] for axis in axes]
-    if node.op in _REDUCTIONS and node.attr("keep_dims"):
+    if node.op in REDUCTIONS and node.attr("keep_dims"):
         return [1 if axis in axes else dim for axis, dim in enumerate(first)]
-    if node.op in _REDUCTIONS or node.op in ("ArgMax", "ArgMin"):
+    if node.op in REDUCTIONS or node.op in ("ArgMax", "ArgMin"):
         return [dim for axis, dim in enumerate(first) if axis not in axes]
     if node.op == "ConcatV2":
         # Empty inputs need not agree with the others, so all must be seen to.
@@ -195,26 +196,12 @@ def _product_dims(node: Node, left: list[Dim]) -> PartialDims | None:
 
 def _sliced_dims(node: Node, source: list[Dim]) -> PartialDims | None:
     """Follows the axes that a `StridedSlice` takes whole."""
-    begins, _, strides = (tensor.items for tensor in node.inputs[1:])
-    if begins is None or strides is None or len(begins) != len(strides):
+    if (index := index_of(node, len(source))) is None:
         return None
-
-    def has(mask: str, position: int) -> bool:
-        return bool(node.attr(f"{mask}_mask") >> position & 1)
-
-    result: list[Dim | None] = []
-    for at, (begin, stride) in enumerate(zip(begins, strides, strict=True)):
-        if has("ellipsis", at):
-            later = sum(not has("new_axis", i) for i in range(at + 1, len(begins)))
-            result += source[: len(source) - later]
-            source = source[len(source) - later :]
-        elif has("new_axis", at):
-            result.append(1)
-        elif source:
-            dim, source = source[0], source[1:]
-            whole = stride == 1 and (has("begin", at) or begin == 0) and has("end", at)
-            result += [] if has("shrink_axis", at) else [dim if whole else None]
-    return [*result, *source]
+    sizes = iter(source)
+    pairs = [(part, 1 if part is None else next(sizes)) for part in index]
+    kept = [(part, size) for part, size in pairs if part is None or isinstance(part, slice)]
+    return [size if part in (None, WHOLE, slice(None, size)) else None for part, size in kept]
 
 
 def items(tensor: Tensor, shape: tuple[Dim, ...] | None) -> tuple[Dim | None, ...] | None:
@@ -264,15 +251,15 @@ def _items_from_first_input(tensor: Tensor, first: PartialDims) -> PartialDims |
         return [_size_product(first)]
     if node.op == "Mul" and len(first) == 1:
         return [_size_product([*first, other]) for other in node.inputs[1].items or ()]
-    if node.op not in ("GatherV2", "Slice", "StridedSlice"):
+    if node.op == "StridedSlice":
+        return _sliced_items(index_of(node), first)
+    if node.op not in ("GatherV2", "Slice"):
         return None
     match node.op, [integers(operand) for operand in node.inputs[1:]]:
         case "GatherV2", [[*positions], _] if all(0 <= at < len(first) for at in positions):
             return [first[at] for at in positions]
         case "Slice", [[begin], [size]] if begin >= 0:
             return first[begin:] if size == -1 else first[begin : begin + size]
-        case "StridedSlice", [[begin], [end], [stride]] if stride:
-            return _sliced_items(node, first, begin, end, stride)
     return None
 
 
@@ -282,14 +269,10 @@ def _size_product(factors: PartialDims) -> Dim | None:
     return None if isinstance(result, int) and result >= 2**31 else result
 
 
-def _sliced_items(
-    node: Node, source: PartialDims, begin: int, end: int, stride: int
-) -> PartialDims | None:
-    if node.attr("ellipsis_mask") or node.attr("new_axis_mask"):
-        return None
-    start = None if node.attr("begin_mask") & 1 else begin
-    if node.attr("shrink_axis_mask") & 1:
-        return (
-            [source[begin]] if start is not None and -len(source) <= begin < len(source) else None
-        )
-    return source[start : None if node.attr("end_mask") & 1 else end : stride]
+def _sliced_items(index: Index | None, source: PartialDims) -> PartialDims | None:
+    match index if index and is_static(index) else None:
+        case (slice() as part,):
+            return source[part]
+        case (int(at),) if -len(source) <= at < len(source):
+            return [source[at]]
+    return None

@@ -45,7 +45,7 @@ def freeze_small_variables(graph: Graph) -> int:
 
 
 def _uses(tensor: Tensor) -> list[_Use]:
-    return [(u, at) for u in tensor.users for at, t in enumerate(u.inputs) if t == tensor]
+    return [(u, at) for u in tensor.users for at in tensor.node.readers[tensor.index][u]]
 
 
 def _passed_on(user: Node, position: int) -> list[Tensor] | None:

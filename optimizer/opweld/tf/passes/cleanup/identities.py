@@ -9,8 +9,9 @@ from opweld.plans.sizes import Dim
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import ANY, OneOf, Var, commutes, match, op, uniform_value
+from opweld.tf.graph.patterns import commutes, filled_like, match, uniform_value
 from opweld.tf.graph.shape_rules import broadcast, integers
+from opweld.tf.graph.slices import index_of
 from opweld.tf.model import Model
 from opweld.tf.passes.cleanup.controls import simplify_controls
 
@@ -60,15 +61,9 @@ def _neutral_operand(result: Tensor) -> Tensor | None:
             continue
         if other.rank == 0 or _same(broadcast(kept.dims, other.dims), kept):
             return kept
-        if _is_shaped_like(other, kept):
+        if match(filled_like(kept, _NEUTRAL[node.op]), other):
             return kept
     return None
-
-
-def _is_shaped_like(filled: Tensor, tensor: Tensor) -> bool:
-    """`ones_like(tensor)` in either spelling, which needs no known rank."""
-    like = op["OnesLike", "ZerosLike"](tensor)
-    return bool(match(OneOf(like, op.Fill(op.Shape(tensor, out_type=ANY), Var())), filled))
 
 
 def _same(dims: object, tensor: Tensor) -> bool:
@@ -111,23 +106,14 @@ def _whole_slice(result: Tensor) -> Tensor | None:
 
 
 def _whole_strided_slice(result: Tensor) -> Tensor | None:
-    node = result.node
-    source = node.inputs[0]
-    begins, ends, strides = (tensor.items for tensor in node.inputs[1:])
-    if begins is None or ends is None or strides is None or any(step != 1 for step in strides):
+    source = result.node.inputs[0]
+    if source.dims is None or (index := index_of(result.node, len(source.dims))) is None:
         return None
-    if node.attr("new_axis_mask") or node.attr("shrink_axis_mask"):
+    if not all(isinstance(part, slice) and part.step is None for part in index):
         return None
-    if _same(result.dims, source):
-        return source
-    if node.attr("ellipsis_mask") or source.dims is None or len(begins) > len(source.dims):
-        return None
-    whole = all(
-        (node.attr("begin_mask") >> axis & 1 or begin == 0)
-        and (node.attr("end_mask") >> axis & 1 or _reaches(end, dim))
-        for axis, (begin, end, dim) in enumerate(zip(begins, ends, source.dims, strict=False))
-    )
-    return source if whole else None
+    pairs = zip(index, source.dims, strict=True)
+    whole = all(p.start is None and (p.stop is None or _reaches(p.stop, dim)) for p, dim in pairs)
+    return source if whole or _same(result.dims, source) else None
 
 
 def _reaches(end: Dim | None, size: Dim) -> bool:
