@@ -5,7 +5,7 @@ A `Model` is rewritten in the optimizing process. A `Runtime` serves what was sa
 
 import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,10 +56,49 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """What makes a sample adversarial. Such a sample can show a fault, but is no evidence."""
+
+    # Completes "a request with ...".
+    description: str
+    # Requests that differ from each other only by rounding. Where the original's answers to them
+    # are far apart it is ill-conditioned, and a result may be as far from it.
+    nearby: Callable[[], Sequence[Arrays]] = tuple
+    # Whether sums may overflow, after which their order decides between NaN and infinity.
+    may_overflow: bool = False
+
+
+@dataclass(frozen=True)
 class Sample:
     signature: str
     feeds: Arrays
     origin: Literal["requests", "warmup", "generated"]
+    probe: Probe | None = None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the graph does with an input's values. Each array is a scalar, or has one per column."""
+
+    # Values at which an output jumps: bucket boundaries, comparisons, rounding.
+    thresholds: Sequence[NDArray[Any]] = ()
+    # Values that cancel a constant, such as `offset` in `x - offset`.
+    zeros: Sequence[NDArray[Any]] = ()
+    # The values index a table of this many rows.
+    rows: int | None = None
+    # The values are hashed or looked up, so any integer is valid.
+    is_key: bool = False
+    # The values set the size of a tensor, so a large one would exhaust the memory.
+    is_size: bool = False
+
+
+@dataclass(frozen=True)
+class NodeTime:
+    """One node's part of a request. Only a node in a loop runs more than once."""
+
+    name: str
+    runs: int
+    microseconds: float
 
 
 @dataclass(frozen=True)
@@ -69,6 +108,7 @@ class OpProfile:
     op: str
     count: int
     microseconds: float
+    nodes: Sequence[NodeTime] = ()
 
 
 class RejectedError(Exception):
@@ -108,6 +148,13 @@ class Model(Protocol):
 class Sampler(Protocol):
     """Makes up requests from what the graph says about its inputs. Seeded."""
 
+    @property
+    def warnings(self) -> Sequence[str]:
+        """What is wrong with the requests that came with the model."""
+
+    def hints(self, signature: str) -> Mapping[str, Hints]:
+        """By input, for `opweld.measure.probes`. An input may be left out."""
+
     def checks(self, signature: str) -> list[Sample]:
         """Varied requests for verification, the warm-up file's among them. Some may be invalid."""
 
@@ -144,6 +191,9 @@ class Backend(Protocol):
 
     def serve(self, source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> Runtime:
         """Raises `ModelError`, with the runtime's reason, if the model does not load."""
+
+    def needed_libraries(self, op_libraries: Sequence[Path], ops: Collection[str]) -> list[Path]:
+        """Those of the user's libraries without which a model of these ops would not load."""
 
     def versions(self) -> dict[str, str]: ...
 
