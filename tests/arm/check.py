@@ -52,7 +52,7 @@ def draw_request(rows):
 
 
 def native_ops():
-    texts = (path.read_text() for path in (SOURCES / "ops").rglob("*.cc"))
+    texts = (path.read_text() for path in SOURCES.rglob("*.cc"))
     return {name for text in texts for name in re.findall(r'"(Opweld\w+)"', text)}
 
 

@@ -1,7 +1,7 @@
 """Builds the C++ arithmetic tests, which know nothing of TensorFlow.
 
 A test is one `native/*_test.cc`. It is linked with the sources that share a stem with the headers
-it includes, so `common/softmax.h` brings in `common/softmax.cc` and `common/softmax.simd.cc`.
+it includes, so `core/softmax.h` brings in `core/softmax.cc` and `core/softmax.simd.cc`.
 """
 
 import platform

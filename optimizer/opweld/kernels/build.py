@@ -1,11 +1,12 @@
 """Builds the op libraries. Importing this does not import TensorFlow.
 
-A library is every `.cc` file under `common/` and under the folder of its own name.
+A library is the `.cc` files that `_SOURCES` lists for it.
 """
 
 import importlib.util
 import platform
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,23 +21,30 @@ from opweld.kernels.toolchain import (
     units_of,
 )
 
-Library = Literal["ops", "kunpeng"]
+Library = Literal["ops", "kunpeng", "onnx"]
+
+_SOURCES: dict[Library, tuple[str, ...]] = {
+    "ops": ("core/**/*.cc", "tensorflow/*.cc", "tensorflow/ops/*.cc"),
+    "kunpeng": ("core/*.cc", "tensorflow/*.cc", "tensorflow/kunpeng/*.cc"),
+    "onnx": ("core/**/*.cc", "onnxruntime/*.cc"),
+}
 
 _FRAMEWORK = "libtensorflow_framework.so.2"
-_EXPORTS = SOURCES / "exports.map"
-_LINK_FLAGS = ("-shared", "-s", "-Wl,-z,nodelete", "-Wl,-z,noexecstack")
+_LINK_FLAGS = ("-shared", "-s", "-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-pthread")
 
 
 def build(library: Library, machine: str = platform.machine()) -> Path:
     """The path of `libopweld_<library>.so` for `machine`, compiled now unless it is cached."""
     units = _units(library, machine)
-    key = digest([*_LINK_FLAGS, _EXPORTS.read_bytes(), *(unit.key() for unit in units)])
+    exports = SOURCES / ("onnxruntime" if library == "onnx" else "tensorflow") / "exports.map"
+    key = digest([*_LINK_FLAGS, exports.read_bytes(), *(unit.key() for unit in units)])
 
     def link(out: Path) -> None:
-        objects = compile_units(units)
-        framework = ("-Wl,--no-as-needed", _framework_stub(machine), "-Wl,--as-needed")
-        exports = ("-Xlinker", f"--version-script={_EXPORTS}")
-        run_compiler(machine, [*_LINK_FLAGS, *exports, *objects, *framework, "-o", out])
+        inputs: list[str | Path] = ["-Xlinker", f"--version-script={exports}"]
+        inputs += compile_units(units)
+        if library != "onnx":
+            inputs += ["-Wl,--no-as-needed", _framework_stub(machine), "-Wl,--as-needed"]
+        run_compiler(machine, [*_LINK_FLAGS, *inputs, "-o", out])
 
     return cached(f"{machine}-{key}/libopweld_{library}.so", link)
 
@@ -51,10 +59,17 @@ def write_object(out: Path) -> None:
 
 
 def _units(library: Library, machine: str) -> list[Unit]:
-    sources = [file for folder in ("common", library) for file in (SOURCES / folder).rglob("*.cc")]
+    sources = [file for pattern in _SOURCES[library] for file in SOURCES.glob(pattern)]
+    units = units_of(sources, machine, ["-DOPWELD_LIBRARY"])
+    binding = SOURCES / "tensorflow"
+    return [_with_tensorflow(u) if u.source.is_relative_to(binding) else u for u in units]
+
+
+def _with_tensorflow(unit: Unit) -> Unit:
+    """Only the binding can see TensorFlow's headers."""
     headers = _tensorflow_headers()
     api_version = digest([(headers / "tensorflow/c/kernels.h").read_bytes()])
-    return units_of(sources, machine, [f"-DOPWELD_KERNEL_API={api_version}"], headers)
+    return replace(unit, flags=(*unit.flags, f"-DOPWELD_KERNEL_API={api_version}"), include=headers)
 
 
 def _tensorflow_headers() -> Path:

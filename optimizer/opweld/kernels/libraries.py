@@ -43,11 +43,15 @@ def load_for(op_names: Iterable[str]) -> None:
 def install_for(op_names: Iterable[str], folder: Path) -> None:
     """Copies the libraries that these ops need to `folder/lib/<machine>/`."""
     for library in libraries_for(op_names):
-        for machine in machines():
-            built = build(library, machine)
-            destination = folder / "lib" / machine
-            destination.mkdir(parents=True, exist_ok=True)
-            shutil.copy(built, destination)
+        install(library, folder)
+
+
+def install(library: Library, folder: Path) -> None:
+    for machine in machines():
+        built = build(library, machine)
+        destination = folder / "lib" / machine
+        destination.mkdir(parents=True, exist_ok=True)
+        shutil.copy(built, destination)
 
 
 @functools.cache

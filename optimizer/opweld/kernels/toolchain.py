@@ -35,7 +35,7 @@ FLAGS = (
     "-Wall",
 )
 
-# The vector paths of each machine, from the least demanding to the most. See common/isa.h.
+# The vector paths of each machine, from the least demanding to the most. See core/isa.h.
 PATHS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "scalar": ("-fno-tree-vectorize",),
@@ -133,9 +133,7 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
     return path
 
 
-def units_of(
-    sources: Iterable[Path], machine: str, flags: Sequence[str] = (), include: Path | None = None
-) -> list[Unit]:
+def units_of(sources: Iterable[Path], machine: str, flags: Sequence[str] = ()) -> list[Unit]:
     """A unit for each plain source, and one per vector path for each `*.simd.cc`, in link order.
 
     The linker keeps the first copy of an inline function. With the least demanding path first,
@@ -146,9 +144,9 @@ def units_of(
     files = sorted(sources)
     vector = [file for file in files if file.name.endswith(".simd.cc")]
     return [
-        *(Unit(file, machine, (*FLAGS, *flags), include) for file in files if file not in vector),
+        *(Unit(file, machine, (*FLAGS, *flags)) for file in files if file not in vector),
         *(
-            Unit(file, machine, (*FLAGS, *flags, *path_flags, f"-DOPWELD_ISA={path}"), include)
+            Unit(file, machine, (*FLAGS, *flags, *path_flags, f"-DOPWELD_ISA={path}"))
             for path, path_flags in PATHS[machine].items()
             for file in vector
         ),

@@ -85,7 +85,7 @@ int main(int, char** arguments) {
 
 def test_a_server_with_the_ops_linked_in_opens_a_native_result(source, tmp_path):
     ops, main, server = tmp_path / "opweld_ops.o", tmp_path / "main.cc", tmp_path / "server"
-    subprocess.run([sys.executable, "-m", "opweld.kernels", ops], check=True)
+    subprocess.run([sys.executable, "-m", "opweld.tf.kernels", ops], check=True)
     main.write_text(_SERVER)
     libraries = [TENSORFLOW / f"libtensorflow_{name}.so.2" for name in ("cc", "framework")]
     flags = [f"-I{TENSORFLOW}/include", f"-Wl,-rpath,{TENSORFLOW}", "-Wl,--allow-shlib-undefined"]

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <vector>
 
-#include "common/isa.h"
+#include "core/isa.h"
 
 void test(opweld::Isa isa);
 

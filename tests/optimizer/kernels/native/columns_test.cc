@@ -1,9 +1,9 @@
 #include <map>
 
 #include "check.h"
-#include "ops/columns/hashing.h"
-#include "ops/columns/plan.h"
-#include "ops/columns/vocabulary.h"
+#include "core/columns/hashing.h"
+#include "core/columns/plan.h"
+#include "core/columns/vocabulary.h"
 
 using namespace opweld;
 using namespace opweld::columns;
@@ -66,9 +66,9 @@ struct Case {
     const int64_t id_dims[] = {batch, per_row}, table_dims[] = {rows, width}, x_dims[] = {batch, 2};
     Request request;
     request.inputs = {{Type::int64, ids.data(), id_dims, 2, batch * per_row},
-                      {Type::real, table.data(), table_dims, 2, rows * width},
-                      {Type::real, x.data(), x_dims, 2, batch * 2},
-                      {Type::real, weights.data(), id_dims, 2, batch * per_row}};
+                      {Type::float32, table.data(), table_dims, 2, rows * width},
+                      {Type::float32, x.data(), x_dims, 2, batch * 2},
+                      {Type::float32, weights.data(), id_dims, 2, batch * per_row}};
     std::map<int, Floats> outputs;
     Plan({text.integers, text.reals, text.words})
         .run(isa, request, [&](int at, const Integers& shape) {

@@ -2,7 +2,7 @@
 #include <cfloat>
 
 #include "check.h"
-#include "ops/dense/elementwise.h"
+#include "core/dense/elementwise.h"
 
 using namespace opweld;
 using dense::Function;

@@ -2,7 +2,7 @@
 #include <string>
 
 #include "check.h"
-#include "ops/dense/program.h"
+#include "core/dense/program.h"
 
 using namespace opweld;
 using Texts = std::vector<std::string>;

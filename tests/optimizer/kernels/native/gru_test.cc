@@ -2,8 +2,8 @@
 #include <memory>
 
 #include "check.h"
-#include "ops/gru/pooling.h"
-#include "ops/gru/sequence.h"
+#include "core/recurrent/pooling.h"
+#include "core/recurrent/sequence.h"
 
 using namespace opweld;
 

@@ -1,4 +1,4 @@
-#include "common/matmul.h"
+#include "core/matmul.h"
 
 #include "check.h"
 

@@ -1,4 +1,4 @@
-#include "common/softmax.h"
+#include "core/softmax.h"
 
 #include "check.h"
 

@@ -1,0 +1,31 @@
+// Moves rows of `width` floats from anywhere in memory into a matrix whose rows are `stride` apart.
+#pragma once
+
+#include <cstdint>
+
+#include "core/isa.h"
+
+namespace opweld::columns {
+
+// How many rows ahead the loops prefetch. Whoever finds the rows prefetches the first ones.
+inline constexpr int64_t kPrefetchDistance = 16;
+
+struct Destination {
+  float* data;
+  int64_t stride;
+};
+
+// to[i] = rows[i], or to[i] += rows[i].
+template <Isa>
+void place_rows(const float* const* rows, int64_t count, int64_t width, bool add, Destination to);
+
+// The same, for rows that lie one after another.
+template <Isa>
+void place_matrix(const float* matrix, int64_t count, int64_t width, bool add, Destination to);
+
+// to[row_of[i]] += rows[i] * weights[i]
+template <Isa>
+void accumulate_rows(const float* const* rows, const int64_t* row_of, const float* weights,
+                     int64_t count, int64_t width, Destination to);
+
+}  // namespace opweld::columns

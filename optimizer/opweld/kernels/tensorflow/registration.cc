@@ -1,0 +1,146 @@
+#include <cstdio>
+#include <cstring>
+#include <new>
+#include <stdexcept>
+
+#include "core/onednn.h"
+#include "tensorflow/op.h"
+
+namespace tensorflow {
+[[gnu::weak, gnu::visibility("default")]] bool IsMKLEnabled();
+}  // namespace tensorflow
+
+// Every optimized model carries a copy of the library, and TensorFlow refuses a second kernel for
+// an op. So all copies in a process share one list of the ops that are registered: the dynamic
+// loader merges a "unique" symbol even across RTLD_LOCAL. Released libraries depend on this
+// symbol's name and on the list's layout.
+struct RegisteredOp {
+  const char* name;
+  const RegisteredOp* next;
+};
+extern "C" __attribute__((visibility("default"))) const RegisteredOp* opweld_registered_ops;
+asm(".pushsection .bss\n"
+    ".globl opweld_registered_ops\n"
+    ".type opweld_registered_ops, %gnu_unique_object\n"
+    ".size opweld_registered_ops, 8\n"
+    ".balign 8\n"
+    "opweld_registered_ops: .zero 8\n"
+    ".popsection");
+
+// With this defined here, std::vector does not demand the libstdc++ of GCC 11.
+namespace std {
+void __throw_bad_array_new_length() { throw bad_alloc(); }
+}  // namespace std
+
+namespace opweld {
+namespace {
+
+// Needs no lock: the loader runs one library's initializers at a time.
+bool claim(const char* name) {
+  for (const RegisteredOp* op = opweld_registered_ops; op; op = op->next) {
+    if (std::strcmp(op->name, name) == 0) return false;
+  }
+  opweld_registered_ops = new RegisteredOp{name, opweld_registered_ops};
+  return true;
+}
+
+void describe_exception(TF_Status* status) {
+  try {
+    throw;
+  } catch (const Error& error) {
+    TF_SetStatus(status, error.code, error.message.c_str());
+  } catch (const std::bad_alloc&) {
+    TF_SetStatus(status, TF_RESOURCE_EXHAUSTED, "out of memory");
+  } catch (const std::invalid_argument& error) {
+    TF_SetStatus(status, TF_INVALID_ARGUMENT, error.what());
+  } catch (const std::exception& error) {
+    TF_SetStatus(status, TF_INTERNAL, error.what());
+  }
+}
+
+// What builds the kernels of one op.
+struct Factory {
+  Builder from_attrs;
+  KernelType from_plan;
+};
+
+struct Node {
+  ~Node() { delete kernel; }
+
+  const Kernel* kernel;
+  std::atomic<int> allowed_threads{0};
+};
+
+// The C API gives a kernel's constructor no argument of ours, so each op has one of its own.
+constexpr int kMostOps = 32;
+Factory factories[kMostOps];
+int op_count = 0;
+
+Node* create(const Factory& factory, TF_OpKernelConstruction* construction) try {
+#if defined(__x86_64__)
+  runtime_uses_onednn = tensorflow::IsMKLEnabled && tensorflow::IsMKLEnabled();
+#endif
+  const Attrs attrs(construction);
+  return new Node{factory.from_attrs ? factory.from_attrs(attrs)
+                                     : factory.from_plan.load(attrs.text("plan"))};
+} catch (...) {
+  Status status;
+  describe_exception(status);
+  TF_OpKernelConstruction_Failure(construction, status);
+  return nullptr;
+}
+
+template <int... positions>
+auto creator(int position, std::integer_sequence<int, positions...>) {
+  using Creator = void* (*)(TF_OpKernelConstruction*);
+  static constexpr Creator kCreators[] = {[](TF_OpKernelConstruction* construction) -> void* {
+    return create(factories[positions], construction);
+  }...};
+  return kCreators[position];
+}
+
+void compute(void* node, TF_OpKernelContext* handle) try {
+  Context context(handle, static_cast<Node*>(node)->allowed_threads);
+  static_cast<Node*>(node)->kernel->run(context);
+} catch (...) {
+  Status status;
+  describe_exception(status);
+  TF_OpKernelContext_Failure(handle, status);
+}
+
+void destroy(void* node) { delete static_cast<Node*>(node); }
+
+void add_op(const OpDefinition& op, const Factory& factory) {
+  if (op_count == kMostOps || !claim(op.name)) return;
+  TF_OpDefinitionBuilder* builder = TF_NewOpDefinitionBuilder(op.name);
+  for (const char* input : op.inputs) TF_OpDefinitionBuilderAddInput(builder, input);
+  for (const char* output : op.outputs) TF_OpDefinitionBuilderAddOutput(builder, output);
+  for (const char* attr : op.attrs) TF_OpDefinitionBuilderAddAttr(builder, attr);
+  TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, op.shapes);
+
+  Status status;
+  TF_RegisterOpDefinition(builder, status);
+  if (TF_GetCode(status) == TF_OK) {
+    factories[op_count] = factory;
+    const auto create = creator(op_count++, std::make_integer_sequence<int, kMostOps>());
+    TF_KernelBuilder* kernel = TF_NewKernelBuilder(op.name, "CPU", create, compute, destroy);
+    TF_RegisterKernelBuilder(op.name, kernel, status);
+  }
+  if (TF_GetCode(status) != TF_OK) {
+    std::fprintf(stderr, "opweld: cannot register %s: %s\n", op.name, TF_Message(status));
+  }
+}
+
+}  // namespace
+
+void register_once(const OpDefinition& op, Builder build) { add_op(op, {build, {}}); }
+
+void offer(KernelType type) {
+  add_op({type.op,
+          {"inputs: Tinputs"},
+          {"outputs: Toutputs"},
+          {"Tinputs: list(type) >= 1", "Toutputs: list(type) >= 1", "plan: string"}},
+         {nullptr, type});
+}
+
+}  // namespace opweld
