@@ -113,19 +113,19 @@ void Threads::run(int64_t tasks, Task task) const {
   // A copy of the error stands in for `std::exception_ptr`, which needs a recent libstdc++.
   std::mutex mutex;
   int64_t failed = tasks;
-  std::invalid_argument problem("");
+  std::string problem;
   std::atomic<bool> out_of_memory{false};
   (pool_ ? *pool_ : own_pool()).run(tasks, count_, [&](int64_t i) {
     try {
       task(i);
     } catch (const std::invalid_argument& error) {
       const std::lock_guard lock(mutex);
-      if (i < failed) failed = i, problem = error;
+      if (i < failed) failed = i, problem = error.what();
     } catch (const std::exception&) {
       out_of_memory = true;
     }
   });
-  if (failed < tasks) throw problem;
+  if (failed < tasks) throw std::invalid_argument(problem);
   if (out_of_memory) throw std::bad_alloc();
 }
 

@@ -27,11 +27,6 @@ asm(".pushsection .bss\n"
     "opweld_registered_ops: .zero 8\n"
     ".popsection");
 
-// With this defined here, std::vector does not demand the libstdc++ of GCC 11.
-namespace std {
-void __throw_bad_array_new_length() { throw bad_alloc(); }
-}  // namespace std
-
 namespace opweld {
 namespace {
 
