@@ -19,6 +19,11 @@ SAVED_MODEL = b"\x08\x01" + field(2, field(1, field(4, b"serve")) + field(2, GRA
 ONNX = b"\x08\x08" + field(2, b"pytorch") + field(7, field(1, field(4, b"Relu")) * 3)
 
 
+def onnx_with_data(*locations):
+    entries = (field(13, field(1, b"location") + field(2, name)) for name in locations)
+    return b"\x08\x08" + field(7, b"".join(field(5, entry) for entry in entries))
+
+
 def link(target, kind=tarfile.SYMTYPE):
     member = tarfile.TarInfo()
     member.type, member.linkname = kind, str(target)
@@ -38,6 +43,12 @@ def tar_of(members, mode="w:gz"):
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
+
+
+def tar_zst_of(members):
+    from backports import zstd
+
+    return zstd.compress(tar_of(members, "w"))
 
 
 def zip_of(members, method=zipfile.ZIP_DEFLATED):

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opweld.errors import ModelError
-from opweld.sources import archives, folders, formats
+from opweld.errors import ModelError, OutputError
+from opweld.sources import archives, folders, formats, hub_cache
 from opweld.sources.limits import Limits
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ def locate(path: Path, scratch: Path, limits: Limits | None = None) -> "Source":
     try:
         return _locate(path, scratch, limits)
     except OSError as error:
+        if error.errno in archives.FULL_DISK:
+            raise OutputError(f"cannot copy the model: {error.strerror}") from None
         raise ModelError(f"cannot read {str(error.filename or path)!r}: {error.strerror}") from None
 
 
@@ -29,16 +31,23 @@ def _locate(path: Path, scratch: Path, limits: Limits) -> "Source":
     if not path.exists():
         raise ModelError(f"{str(path)!r} does not exist")
     if path.is_dir():
-        folder = path
+        graph, label = _graph_in(path, limits, label)
     elif not path.is_file():
         raise ModelError(f"{label} is neither a file nor a folder")
     elif archives.is_archive(path):
-        folder, label = _new_folder(scratch), "the archive"
+        folder = _new_folder(scratch)
         archives.unpack(path, folder, limits)
+        graph, label = _graph_in(folder, limits, "the archive")
+        return _source(graph, scratch, limits, label)
     else:
-        return _source(path, scratch, limits, label)
+        graph = path
+    return _source(hub_cache.plain_copy(graph, scratch), scratch, limits, label)
+
+
+def _graph_in(folder: Path, limits: Limits, label: str) -> tuple[Path, str]:
+    """The graph file, and what messages call it."""
     graph = folders.graph_file_in(folder, limits, label)
-    return _source(graph, scratch, limits, repr(str(graph.relative_to(folder))))
+    return graph, repr(str(graph.relative_to(folder)))
 
 
 def _source(graph: Path, scratch: Path, limits: Limits, label: str) -> "Source":
@@ -48,7 +57,7 @@ def _source(graph: Path, scratch: Path, limits: Limits, label: str) -> "Source":
     kind = formats.kind_of(graph)
     if kind is None:
         what = formats.describe(graph) or (
-            "not a SavedModel, a frozen graph, an ONNX model, or a zip, tar or tar.gz of one"
+            "not a SavedModel, a frozen graph, an ONNX model, or a zip or tar of one"
         )
         raise ModelError(f"{label} is {what}")
     formats.check_graph(graph, kind, limits, label)

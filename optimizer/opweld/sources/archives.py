@@ -5,7 +5,6 @@ written through one.
 """
 
 import errno
-import gzip
 import os
 import re
 import shutil
@@ -14,26 +13,29 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
 from opweld.errors import LimitError, ModelError, OutputError, UnsafeModelError
-from opweld.sources import formats
+from opweld.sources import compression, formats
 from opweld.sources.limits import Limits
 
-_ZIP, _GZIP = (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b"
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_UTF8_NAME = 0x800
 _CHUNK = 2**20
 _MOST_GROWTH = 200
 _HEADER_BYTES_PER_FILE = 4096
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError)
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+_DISK_ERRORS = (*FULL_DISK, errno.EROFS, errno.EACCES)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError)
 # What the standard library raises on a header that makes no sense.
 _NONSENSE = (ValueError, NotImplementedError, RecursionError, OverflowError, IndexError)
 
 
 def is_archive(path: Path) -> bool:
     opening = formats.head(path, tarfile.BLOCKSIZE)
-    return opening.startswith((*_ZIP, _GZIP)) or _is_tar(opening)
+    return opening.startswith((*_ZIP, *compression.OPENINGS)) or _is_tar(opening)
 
 
 def is_litter(name: str) -> bool:
@@ -42,15 +44,14 @@ def is_litter(name: str) -> bool:
 
 
 def unpack(archive: Path, folder: Path, limits: Limits) -> None:
-    """Unpacks a zip, a tar, a tar.gz or one gzipped file into `folder`, which is empty."""
+    """Unpacks a zip, a tar (compressed or not) or one compressed file into an empty `folder`."""
     destination = _Destination(folder.resolve(), limits, archive.stat().st_size)
-    opening = formats.head(archive, 4)
     try:
-        if opening.startswith(_ZIP):
+        if formats.head(archive, 4).startswith(_ZIP):
             _unpack_zip(archive, destination)
         else:
-            with (gzip.open if opening.startswith(_GZIP) else open)(archive, "rb") as stream:
-                _unpack_stream(cast(IO[bytes], stream), destination)
+            with compression.expanded(archive) as stream:
+                _unpack_stream(stream, destination)
         destination.make_links()
     except (*_DAMAGE, *_NONSENSE) as error:
         raise ModelError(f"the archive is truncated or damaged: {error}") from None
@@ -128,7 +129,7 @@ class _Destination:
             raise ValueError("a file has a negative size")
         self._bytes += size
         self.limits.check("unpacked_bytes", self._bytes, "the archive")
-        # A tar.gz has no index, so a bomb of many members would otherwise be found only slowly.
+        # A tar has no index, so a bomb of many members would otherwise be found only slowly.
         if self._bytes > max(self.limits.unpacked_bytes // 4, _MOST_GROWTH * self._packed_bytes):
             raise LimitError(
                 f"the archive unpacks to {self._bytes:,} bytes or more, "
@@ -164,7 +165,7 @@ def _unpack_zip(archive: Path, destination: _Destination) -> None:
     ):
         _refuse_framework_files(zipped.namelist())
         # All sizes are known beforehand, and `zipfile` reads no more than a member declares.
-        places = [(m, destination.admit(m.filename, m.file_size)) for m in zipped.infolist()]
+        places = [(m, destination.admit(_name(m), m.file_size)) for m in zipped.infolist()]
         for member, path in places:
             if path is None or member.filename.endswith(("/", "\\")):
                 continue
@@ -181,6 +182,14 @@ def _open_zip(file: _Metered) -> zipfile.ZipFile:
         return zipfile.ZipFile(cast(IO[bytes], file))
     except zipfile.BadZipFile:
         raise EOFError("its list of files, at the end, cannot be read") from None
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    """Zip's default encoding is code page 437, but `zip` on Linux writes UTF-8 with no flag."""
+    if not member.flag_bits & _UTF8_NAME:
+        with suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 def _check_readable(member: zipfile.ZipInfo) -> None:
@@ -216,8 +225,9 @@ def _unpack_stream(stream: IO[bytes], destination: _Destination) -> None:
         return
     with (destination.folder / "model").open("wb") as file:
         for chunk in _chunks(stream):
-            destination.limits.check("graph_bytes", file.tell() + len(chunk), "the gzipped file")
-            destination.limits.check("unpacked_bytes", file.tell() + len(chunk), "the archive")
+            size = file.tell() + len(chunk)
+            destination.limits.check("graph_bytes", size, "the compressed file")
+            destination.limits.check("unpacked_bytes", size, "the archive")
             file.write(chunk)
 
 
@@ -232,7 +242,7 @@ def _unpack_tar(stream: _Metered, destination: _Destination) -> None:
     # `tarfile` takes a missing or damaged header for the end.
     if stream.last_read != bytes(tarfile.BLOCKSIZE):
         raise EOFError("its end marker is missing")
-    for _ in _chunks(cast(IO[bytes], stream)):  # gzip compares its checksum at the very end.
+    for _ in _chunks(cast(IO[bytes], stream)):  # The checksum is compared at the very end.
         pass
 
 

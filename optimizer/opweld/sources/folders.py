@@ -25,6 +25,20 @@ def graph_file_in(folder: Path, limits: Limits, label: str) -> Path:
     raise ModelError(f"{label} holds {len(graphs)} models ({listed}); give one of them")
 
 
+def model_files(graph: Path) -> list[Path]:
+    """The graph file, and those beside it that belong to the model."""
+    folder, files = graph.parent, {graph}
+    if graph.name in SAVED_MODEL_FILES:
+        for part in SAVED_MODEL_FOLDERS:
+            files.update(walk(folder / part, Limits(), "the model"))
+    elif formats.kind_of(graph) == "onnx":
+        # A file that is missing or outside is left for the loader to name.
+        names = formats.external_data(graph)
+        inside = (folder / n for n in names if not n.is_absolute() and ".." not in n.parts)
+        files.update(filter(os.path.isfile, inside))
+    return sorted(files)
+
+
 def check_saved_model(folder: Path, limits: Limits) -> None:
     """Refuses weights and assets that are not what they seem."""
     for part in SAVED_MODEL_FOLDERS:
@@ -91,9 +105,11 @@ def _latest_version(graphs: list[Path]) -> Path | None:
     if len(graphs) == 1:
         return graphs[0]
     parent = Path(os.path.commonpath(graphs))
-    versions = {graph.relative_to(parent).parts[0]: graph for graph in graphs}
-    if len(versions) == len(graphs) and all(name.isdecimal() for name in versions):
-        return versions[max(versions, key=int)]
+    homes = {graph: graph.relative_to(parent).parts[0] for graph in graphs}
+    # An exporter writes into temp-VERSION, and renames that once it is done.
+    done = {graph: home for graph, home in homes.items() if not home.startswith("temp-")}
+    if done and len(set(done.values())) == len(done) and all(map(str.isdecimal, done.values())):
+        return max(done, key=lambda graph: int(done[graph]))
     return None
 
 

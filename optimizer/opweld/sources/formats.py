@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import os
 import re
 import sys
 from pathlib import Path
@@ -29,8 +30,10 @@ _OTHER_FILES = {
     rb"\x80[\x02-\x05]": f"a Python pickle or {PYTORCH_ADVICE}",
     rb'.{4}\0{4}\{"': f"a safetensors file: the weights of {PYTORCH_ADVICE}",
     rb".{4}TFL3": "a TensorFlow Lite model. Give the SavedModel that it was converted from",
-    rb"BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd": "an archive other than zip, tar or tar.gz",
-    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "an archive inside an archive or a folder. Give it alone",
+    rb"BZh|7z\xbc\xaf|Rar!": "an archive other than zip, tar, tar.gz, tar.xz or tar.zst",
+    rb"PK\x03\x04|\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": (
+        "an archive inside an archive or a folder. Give it alone"
+    ),
     rb"(?i)\s*<(!doctype|html)": "a web page, perhaps saved by a failed download",
     rb"\xff\xfe|\xfe\xff": "UTF-16 text. Save a text graph as UTF-8",
     rb"\Z": "empty",
@@ -46,6 +49,9 @@ _TEXT_KINDS: dict[bytes, Kind] = {
 }
 _TEXT_NODE = re.compile(rb"node(?:_def)?[\s:]*+[{<]")
 _OP_NAME = re.compile(rb"[A-Za-z_][\w>]*")
+
+# How ONNX writes the key of an external tensor's file name, wherever the tensor is.
+_LOCATION_KEY = re.compile(rb"\x0a\x08location(?=\x12)")
 
 # Where a format keeps its nodes: field numbers, with None at each list of nodes.
 _Outline = dict[int, "_Outline | None"]
@@ -104,6 +110,19 @@ def check_graph(path: Path, kind: Kind, limits: Limits, label: str) -> None:
         except wire.MalformedError:
             raise ModelError(f"{label} is truncated or damaged") from None
     limits.check("graph_nodes", nodes, label)
+
+
+def external_data(model: Path) -> set[Path]:
+    """The files that an ONNX model names."""
+    found = set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for key_end in [key.end() for key in _LOCATION_KEY.finditer(data)]:
+            try:
+                value = next(wire.fields(data, key_end, key_end + 4096))
+            except wire.MalformedError:
+                continue
+            found.add(Path(os.fsdecode(data[value.start : value.end])))
+    return found
 
 
 def _text_kind(path: Path) -> Kind | None:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from opweld.errors import LimitError
 
+# The most that Protocol Buffers parses: 2 GiB, less the margin that it reads ahead.
+PROTOBUF_BYTES = 2**31 - 16
+
 _WHAT = {
     "unpacked_bytes": "bytes once unpacked",
     "files": "files",
@@ -27,5 +30,15 @@ class Limits:
 
     def check(self, name: str, amount: int, subject: str) -> None:
         """Raises `LimitError` if `amount` is past the limit called `name`."""
+        if name == "graph_bytes" and amount >= PROTOBUF_BYTES:
+            raise graph_too_large(subject)
         if amount > (most := getattr(self, name)):
             raise LimitError(f"{subject} has more than {most:,} {_WHAT[name]} (limit: {name})")
+
+
+def graph_too_large(subject: str) -> LimitError:
+    return LimitError(
+        f"{subject} reaches 2 GiB, which is all that Protocol Buffers can hold; keep large weights "
+        "out of the graph, as a SavedModel's variables or as ONNX external data "
+        "(limit: graph_bytes)"
+    )

@@ -17,13 +17,16 @@ from tests.support.archives import (
     SAVED_MODEL,
     link,
     tar_of,
+    tar_zst_of,
     write_files,
     zip_of,
 )
 from tests.support.shared import SHARED, needs_shared
 
 PACKERS = pytest.mark.parametrize(
-    "pack", [zip_of, tar_of, partial(tar_of, mode="w")], ids=["zip", "tar.gz", "tar"]
+    "pack",
+    [zip_of, tar_of, partial(tar_of, mode="w"), partial(tar_of, mode="w:xz"), tar_zst_of],
+    ids=["zip", "tar.gz", "tar", "tar.xz", "tar.zst"],
 )
 MODEL = {"saved_model.pb": SAVED_MODEL, "variables/variables.index": b"index"}
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -74,6 +77,32 @@ def test_archives_with_wrappers_and_litter(upload, pack, wrapper):
     source = upload(pack(under(wrapper, MODEL | {"assets/graph.pb": GRAPH}) | litter))
     assert source.kind == "saved_model"
     assert [path.name for path in (source.path / "variables").iterdir()] == ["variables.index"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_zip_with_accents_and_no_utf8_flag(upload, encoding):
+    name = "größen.txt".encode(encoding)
+    stand_in = b"x" * len(name)
+    content = zip_of(MODEL | {f"assets/{stand_in.decode()}": b"words"}).replace(stand_in, name)
+    assert (upload(content).path / "assets/größen.txt").read_bytes() == b"words"
+
+
+@pytest.mark.parametrize("versions", [["9"], ["9", "8"]])
+@pytest.mark.parametrize("unfinished", ["temp-10", "temp-b'10'"])
+def test_an_export_in_progress_is_no_version(tmp_path, versions, unfinished):
+    for name in (*versions, unfinished):
+        write_files(tmp_path / name, MODEL)
+    assert locate(tmp_path, tmp_path / "scratch").path == tmp_path / "9"
+
+
+@pytest.mark.parametrize("opening", [GRAPH, SAVED_MODEL, ONNX], ids=["graph", "saved", "onnx"])
+@pytest.mark.parametrize("size", [2**31 - 1, 3 * 2**30])
+def test_a_graph_that_protobuf_cannot_hold(tmp_path, opening, size):
+    with (tmp_path / "model").open("wb") as file:
+        file.write(opening)
+        file.truncate(size)
+    with pytest.raises(LimitError, match=r"2 GiB.*external data"):
+        locate(tmp_path / "model", tmp_path, Limits(graph_bytes=2**40))
 
 
 def test_zip_with_backslashes(upload):
@@ -133,8 +162,12 @@ def test_missing_path(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [zip_of(MODEL)[:-30], tar_of(MODEL)[:-4], tar_of(MODEL)[:60], tar_of(MODEL, "w")[:1024]],
-    ids=["zip", "checksum", "tar.gz", "between members"],
+    [
+        *(zip_of(MODEL)[:-30], tar_of(MODEL)[:-4], tar_of(MODEL)[:60], tar_of(MODEL, "w")[:1024]),
+        *(tar_of(MODEL, "w:xz")[:-4], tar_of(MODEL, "w:xz")[:40] + bytes(99)),
+        *(tar_zst_of(MODEL)[:-4], tar_zst_of(MODEL)[:4] + b"\xff" * 99),
+    ],
+    ids=["zip", "checksum", "tar.gz", "between members", "xz", "bad xz", "zst", "bad zst"],
 )
 def test_truncated_archives(upload, content):
     with pytest.raises(ModelError, match="truncated"):
@@ -192,9 +225,10 @@ def test_limits(upload, pack, members, limit, tmp_path):
     assert not any(tmp_path.rglob("zeros"))
 
 
-def test_a_bomb_of_many_members_is_stopped_early(upload, tmp_path):
+@pytest.mark.parametrize("pack", [tar_of, partial(tar_of, mode="w:xz"), tar_zst_of])
+def test_a_bomb_of_many_members_is_stopped_early(upload, tmp_path, pack):
     with pytest.raises(LimitError, match="over 200 times its size"):
-        upload(tar_of({f"zeros{n}": bytes(2**20) for n in range(9)}), unpacked_bytes=8 * 2**20)
+        upload(pack({f"zeros{n}": bytes(2**20) for n in range(9)}), unpacked_bytes=8 * 2**20)
     assert len(list(tmp_path.rglob("zeros*"))) == 2
 
 

@@ -6,7 +6,7 @@ import pytest
 from opweld.errors import ModelError, UnsafeModelError
 from opweld.sources import locate
 from opweld.sources.packing import pack
-from tests.support.archives import GRAPH, SAVED_MODEL, field, write_files, zip_of
+from tests.support.archives import GRAPH, SAVED_MODEL, onnx_with_data, write_files, zip_of
 
 MODEL = {"saved_model.pb": SAVED_MODEL, "variables/v.index": b"v", "assets/é words.txt": b"w"}
 
@@ -14,11 +14,6 @@ MODEL = {"saved_model.pb": SAVED_MODEL, "variables/v.index": b"v", "assets/é wo
 def names_in(archive):
     with tarfile.open(archive) as tar:
         return set(tar.getnames())
-
-
-def onnx_with_data(*locations):
-    entries = (field(13, field(1, b"location") + field(2, name)) for name in locations)
-    return b"\x08\x08" + field(7, b"".join(field(5, entry) for entry in entries))
 
 
 @pytest.mark.parametrize("given", ["m", "m/2", "m/2/saved_model.pb"])
