@@ -1,6 +1,6 @@
 """The ONNX side of `opweld.backend.Backend`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -9,11 +9,11 @@ import onnxruntime
 from opweld.backend import Source
 from opweld.config import Config
 from opweld.errors import ConfigError, unknown
-from opweld.onnx.loading import read_model
+from opweld.onnx.io.loading import read_model
+from opweld.onnx.io.signature import SIGNATURE
 from opweld.onnx.model import OnnxModel
 from opweld.onnx.runtime import OnnxRuntime
-from opweld.onnx.sampler import OnnxSampler
-from opweld.onnx.signature import SIGNATURE
+from opweld.onnx.sampling.sampler import OnnxSampler
 from opweld.sources import Limits
 
 
@@ -43,6 +43,10 @@ def sampler(model: OnnxModel) -> OnnxSampler:
 
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> OnnxRuntime:
     return OnnxRuntime(source.path, config.threads)
+
+
+def needed_libraries(op_libraries: Sequence[Path], ops: Collection[str]) -> list[Path]:
+    return []
 
 
 def versions() -> dict[str, str]:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Self
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from opweld.backend import Signature, Source
-from opweld.onnx import graphs, purity
-from opweld.onnx.map_types import MapTypes
-from opweld.onnx.saving import checker_complaint, write_model
-from opweld.onnx.signature import SIGNATURE
+from opweld.onnx.graph import nodes, purity
+from opweld.onnx.io.map_types import MapTypes
+from opweld.onnx.io.saving import checker_complaint, write_model
+from opweld.onnx.io.signature import SIGNATURE
 from opweld.passes import Format
 
 
@@ -42,9 +41,9 @@ class OnnxModel:
         """`Constant` nodes are data, like initializers, so moving one there saves nothing."""
         return Counter(
             f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-            for root in graphs.root_graphs(self.ir_model)
+            for root in nodes.root_graphs(self.ir_model)
             for node in root.all_nodes()
-            if graphs.standard_op(node) != "Constant"
+            if nodes.standard_op(node) != "Constant"
         )
 
     def random_outputs(self, signature: str) -> Mapping[str, str]:
@@ -62,9 +61,7 @@ class OnnxModel:
         return dataclasses.replace(self, ir_model=self.ir_model.clone(), notes=list(self.notes))
 
     def prune(self) -> None:
-        for root in graphs.root_graphs(self.ir_model):
-            graphs.prune(root, set())
-        RemoveUnusedFunctionsPass()(self.ir_model)  # type: ignore[no-untyped-call]
+        nodes.prune(self.ir_model)
 
     def save(self, folder: Path) -> Source:
         path = write_model(self.ir_model, folder, self.had_external_data, self.maps)

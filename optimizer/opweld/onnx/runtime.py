@@ -12,7 +12,7 @@ import onnxruntime
 
 from opweld.backend import Arrays, OpProfile, RejectedError
 from opweld.errors import ModelError
-from opweld.onnx.signature import from_runtime, to_runtime
+from opweld.onnx.io.signature import from_runtime, to_runtime
 
 _FATAL_ONLY = 4
 

@@ -165,7 +165,9 @@ def test_a_signature_that_nothing_can_run_is_unverified(tmp_path, catalogue):
 
 
 def test_requests_alone_will_do_where_none_can_be_generated(tmp_path, catalogue, monkeypatch):
-    monkeypatch.setattr("opweld.onnx.sampler.OnnxSampler.checks", lambda self, name: {}[name])
+    monkeypatch.setattr(
+        "opweld.onnx.sampling.sampler.OnnxSampler.checks", lambda self, name: {}[name]
+    )
     requests = requests_file(tmp_path, [[1, 2, 3, 4]])
     report = opweld.optimize(toy_model(tmp_path), tmp_path / "out", UNTIMED, requests=requests)
     assert report.verification.signatures[0].samples == {"requests": 1}

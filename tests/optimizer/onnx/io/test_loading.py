@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from opweld.errors import ConfigError, LimitError, ModelError
-from opweld.onnx.loading import read_model
+from opweld.onnx.io.loading import read_model
 from opweld.sources import Limits
 from tests.support.onnx_graphs import load, load_path, parse, rewritten, session, write
 

@@ -8,9 +8,9 @@ from onnx import numpy_helper
 
 from opweld.catalogue import CATALOGUE
 from opweld.errors import LimitError, ModelError, UnsafeModelError
-from opweld.onnx import saving
-from opweld.onnx.external_data import external_tensors
-from opweld.onnx.loading import read_model
+from opweld.onnx.io import saving
+from opweld.onnx.io.external_data import external_tensors
+from opweld.onnx.io.loading import read_model
 from opweld.sources import Limits
 from tests.support.onnx_graphs import load_path, parse, session, write
 

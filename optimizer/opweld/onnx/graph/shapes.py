@@ -11,16 +11,16 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from opweld.onnx.dims import Dim, Symbols
-from opweld.onnx.facts import MAX_CONTENTS, Fact, Facts, fact_of_tensor, join, refine
-from opweld.onnx.graphs import (
+from opweld.onnx.graph.facts import MAX_CONTENTS, Fact, Facts, fact_of_tensor, join, refine
+from opweld.onnx.graph.nodes import (
     constant_tensor,
     functions_callees_first,
     has_open_attributes,
     standard_op,
     subgraphs,
 )
-from opweld.onnx.purity import schema_of
+from opweld.onnx.graph.purity import schema_of
+from opweld.plans.sizes import Dim, Symbols, new_size
 
 # What exporters write for "any size". Two of these need not be equal.
 _ANONYMOUS = re.compile(r"[\W\d]*|none|null|unk|unknown|dynamic|any", re.IGNORECASE)
@@ -39,7 +39,7 @@ class Shapes:
         # A function's body is left with what holds in all of its calls.
         for function in reversed(functions_callees_first(model)):
             columns = zip(*self._calls[function], strict=False)
-            arguments = [join(facts, self._symbols.named) for facts in columns]
+            arguments = [join(facts, self._symbols.__getitem__) for facts in columns]
             self._walk(function.graph, arguments, function.graph)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
@@ -76,10 +76,10 @@ class Shapes:
 
     def _declared_dim(self, dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int):
-            return dim if dim >= 0 else self._symbols.fresh()
+            return dim if dim >= 0 else new_size()
         if dim.value is None or _ANONYMOUS.fullmatch(dim.value):
-            return self._symbols.fresh()
-        return self._symbols.named(dim.value)
+            return new_size()
+        return self._symbols[dim.value]
 
     def _walk(self, graph: ir.Graph, arguments: Sequence[Fact], root: ir.Graph) -> list[Fact]:
         for index, value in enumerate(graph.inputs):
@@ -109,7 +109,7 @@ class Shapes:
         return [refine(node, self.of_inputs(node), f, self._symbols) for f in facts[:1]] + facts[1:]
 
     def _either(self, *facts: Fact) -> Fact:
-        return join(facts, lambda _: self._symbols.fresh())
+        return join(facts, lambda _: new_size())
 
     def _loop(self, body: ir.Graph, initial: list[Fact], root: ir.Graph) -> list[Fact]:
         """By induction: a carried value keeps whatever of its shape one iteration keeps."""
@@ -167,7 +167,7 @@ class Shapes:
         dims = tuple(
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
-            else symbols.get(dim.dim_param) or self._symbols.fresh()
+            else symbols.get(dim.dim_param) or new_size()
             for dim in kind.tensor_type.shape.dim
         )
         return Fact(dtype, dims)

@@ -11,6 +11,10 @@ from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
+
+# Until this IR version every initializer had to be listed as an input, and none could be fed.
+FIRST_IR_WITH_DEFAULTS = 4
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -74,7 +78,13 @@ def array_of(tensor: ir.TensorProtocol) -> NDArray[Any]:
     return (copy.copy(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor).numpy()
 
 
-def prune(graph: ir.Graph, live: set[ir.Value | None]) -> None:
+def prune(model: ir.Model) -> None:
+    for root in root_graphs(model):
+        _prune(root, set())
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
+
+
+def _prune(graph: ir.Graph, live: set[ir.Value | None]) -> None:
     """Drops the nodes and initializers that no output needs, and adds the rest to `live`."""
     live.update(graph.inputs, graph.outputs)
     for node in reversed(graph):
@@ -83,7 +93,7 @@ def prune(graph: ir.Graph, live: set[ir.Value | None]) -> None:
             continue
         live.update(node.inputs)
         for body in subgraphs(node):
-            prune(body, live)
+            _prune(body, live)
     for name, value in list(graph.initializers.items()):
         if value not in live:
             del graph.initializers[name]

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from opweld.backend import Arrays, Sample, TensorSpec
+from opweld.backend import Arrays, Hints, Sample, TensorSpec
 from opweld.errors import LimitError
 from opweld.onnx.model import OnnxModel
-from opweld.onnx.ranges import Range, Ranges
+from opweld.onnx.sampling.ranges import Range, Ranges
 
 MAX_ELEMENTS = 2**26
 # Batch size, size of the other symbols, and how much each further symbol adds to that. Unequal
@@ -23,6 +23,8 @@ _WORDS = (b"a", b"b", b"the quick fox", b"", "é".encode(), b"1")
 
 
 class OnnxSampler:
+    warnings = ()
+
     def __init__(self, model: OnnxModel) -> None:
         self._specs = model.signature.inputs
         self._values = {str(value.name): value for value in model.ir_model.graph.inputs}
@@ -42,6 +44,9 @@ class OnnxSampler:
                 feeds = self._feeds(names, sizes, seed, varied=seed not in (0, 3, 4))
                 samples.append(Sample(signature, feeds, "generated"))
         return samples
+
+    def hints(self, signature: str) -> dict[str, Hints]:
+        return {name: Hints(rows=self._ranges.of_values(name).limit) for name in self._specs}
 
     def typical(self, signature: str, batch: int) -> Arrays:
         is_image = any(len(axes) == 4 and axes[1::2].count(3) for axes in self._axes.values())

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from opweld.onnx.dims import Dim, Dims, Product, product
-from opweld.onnx.facts import slice_spans
-from opweld.onnx.graphs import array_of, constant_tensor, operand, standard_op, subgraphs
-from opweld.onnx.shapes import Shapes
+from opweld.onnx.graph.facts import slice_spans
+from opweld.onnx.graph.nodes import array_of, constant_tensor, operand, standard_op, subgraphs
+from opweld.onnx.graph.shapes import Shapes
+from opweld.plans.sizes import Dim, Dims, Symbolic, product
 
 # These hand on elements of their first input, or of any input, unchanged in value.
 _MOVE_FIRST = {
@@ -24,7 +24,7 @@ _KEY_ATTRIBUTES = ("keys_strings", "cats_strings", "pool_strings", "keys_int64s"
 
 # The inputs whose elements a value holds, or the symbolic dimensions up to which it counts, each
 # with the most that was added to them.
-_Origins = dict[str | Product, int]
+_Origins = dict[str | Symbolic, int]
 
 
 @dataclass
@@ -72,7 +72,9 @@ class Ranges:
             return [_merge(list(column)) for column in zip(*results, strict=False)]
         if op in _MOVE_FIRST or node.op_type == "ArrayFeatureExtractor":
             return inputs[:1] * len(node.outputs)
-        if op == "Range" and isinstance(count := (self._dims(node.outputs[0]) or (0,))[0], Product):
+        if op == "Range" and isinstance(
+            count := (self._dims(node.outputs[0]) or (0,))[0], Symbolic
+        ):
             return [{count: 0}]
         if op in _MOVE_ANY:
             return [_merge(inputs)]
@@ -93,7 +95,7 @@ class Ranges:
             for name, offset in self._origins.get(indices, {}).items():
                 self._restrict(name, size - offset)
         for dim, other in self._matched_dims(node):
-            if isinstance(dim, Product) and isinstance(other, int) and other:
+            if isinstance(dim, Symbolic) and isinstance(other, int) and other:
                 self._required[dim] = other
         if standard_op(node) == "Slice":
             self._record_slice(node)
@@ -114,7 +116,7 @@ class Ranges:
         dims = self._dims(node.inputs[0])
         for span in slice_spans(node, self._shapes.of_inputs(node)) or ():
             for size in dims[span.axis :][:1]:
-                if isinstance(span.end, Product) and isinstance(size, int):
+                if isinstance(span.end, Symbolic) and isinstance(size, int):
                     self._restrict(span.end, size)
 
     def _matched_dims(self, node: ir.Node) -> list[tuple[Dim, Dim]]:

@@ -10,13 +10,19 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from opweld.errors import ModelError
-from opweld.onnx import external_data, map_types
-from opweld.onnx.dims import Dims
-from opweld.onnx.graphs import functions_callees_first, nested_graphs, root_graphs, subgraphs
+from opweld.onnx.graph.nodes import (
+    FIRST_IR_WITH_DEFAULTS,
+    functions_callees_first,
+    nested_graphs,
+    root_graphs,
+    subgraphs,
+)
+from opweld.onnx.graph.shapes import Shapes
+from opweld.onnx.io import external_data, map_types
+from opweld.onnx.io.saving import checker_complaint
+from opweld.onnx.io.signature import read_signature
 from opweld.onnx.model import OnnxModel
-from opweld.onnx.saving import checker_complaint
-from opweld.onnx.shapes import Shapes
-from opweld.onnx.signature import FIRST_IR_WITH_DEFAULTS, read_signature
+from opweld.plans.sizes import Dims
 from opweld.sources import Limits
 
 

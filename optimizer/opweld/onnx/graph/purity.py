@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from opweld.onnx.graphs import (
+from opweld.onnx.graph.nodes import (
     constant_tensor,
     functions_callees_first,
     operand,

@@ -11,10 +11,10 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from opweld.onnx.editor import Editor, Rule, names_an_output, rewrite
-from opweld.onnx.graphs import array_of, constant_tensor, standard_op
+from opweld.onnx.graph.nodes import array_of, constant_tensor, standard_op
+from opweld.onnx.graph.purity import Purity
+from opweld.onnx.graph.rewriting import Editor, Rule, names_an_output, rewrite
 from opweld.onnx.model import OnnxModel
-from opweld.onnx.purity import Purity
 from opweld.passes import PassContext
 
 _GLANCE = 1024
@@ -24,7 +24,7 @@ _Numbering = dict[ir.Value | None, int]
 
 
 def run(model: OnnxModel, context: PassContext) -> None:
-    rewrite(model, context, MergeDuplicates)
+    rewrite(model.ir_model, context, MergeDuplicates)
 
 
 class MergeDuplicates(Rule):
@@ -39,9 +39,8 @@ class MergeDuplicates(Rule):
             if (tensor := constant_tensor(value)) is None or value.is_graph_output():
                 continue
             (first,) = self._seen.setdefault(_Bits(tensor), [value])
-            if first is not value:
+            if first is not value and self.editor.claim(value, "equal constants merged"):
                 self.editor.redirect(value, first)
-                self.editor.context.rewrote("equal constants merged")
 
     def leave(self) -> None:
         self._seen = self._seen.parents
@@ -51,14 +50,11 @@ class MergeDuplicates(Rule):
             return
         keys = list(self._keys(node))
         twin = next((self._seen[key] for key in keys if key in self._seen), None)
+        what = "equal constants merged" if standard_op(node) == "Constant" else "duplicates merged"
         if twin is None:
             self._seen.update(dict.fromkeys(keys, node.outputs))
-            return
-        self.editor.replace(node, twin)
-        is_constant = standard_op(node) == "Constant"
-        self.editor.context.rewrote(
-            "equal constants merged" if is_constant else "duplicates merged"
-        )
+        elif self.editor.claim(node, what):
+            self.editor.replace(node, twin)
 
     def _keys(self, node: ir.Node) -> Iterator[Hashable]:
         op = standard_op(node)

@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from opweld.onnx.graphs import nested_graphs, root_graphs
-from opweld.onnx.map_types import MapTypes, put_back
+from opweld.onnx.graph.nodes import nested_graphs, root_graphs
+from opweld.onnx.io.map_types import MapTypes, put_back
 
 # A protobuf ends at 2 GiB. The rest of that is left for the graph.
 MAX_INLINE_BYTES = 2**31 - 2**27

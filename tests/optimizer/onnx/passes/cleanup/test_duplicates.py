@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from opweld.onnx.editor import Editor
-from opweld.onnx.passes.duplicates import MergeDuplicates
+from opweld.onnx.graph.rewriting import Editor
+from opweld.onnx.passes.cleanup.duplicates import MergeDuplicates
 from opweld.passes import PassContext
 from tests.support.onnx_graphs import assert_same, load, ops_after, parse, rewritten
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from opweld.onnx.dims import Dim, Dims, Product, Symbols, product, quotient, vanishes_with
-from opweld.onnx.graphs import standard_op
+from opweld.onnx.graph.nodes import standard_op
+from opweld.plans.sizes import Dim, Dims, Symbolic, Symbols, product, quotient, vanishes_with
 
 # Longer integer vectors are data, not shapes.
 MAX_CONTENTS = 64
@@ -110,9 +110,9 @@ def refine(node: ir.Node, inputs: Facts, result: Fact, symbols: Symbols) -> Fact
 
 
 def _is_representable(entry: Dim, dtype: ir.DataType) -> bool:
-    if isinstance(entry, Product):
+    if isinstance(entry, Symbolic):
         # A negative multiple of a size would read as "from the end", or as a `Reshape`'s -1.
-        return 0 < entry.factor < 2**31 and len(entry.symbols) <= 8
+        return 0 < entry.factor < 2**31 and len(entry.unknowns) <= 8
     bound = 1 << (dtype.bitwidth - 1)
     return -bound <= entry < bound
 
@@ -130,7 +130,7 @@ def _output_dims(node: ir.Node, first: Fact, inputs: Facts, symbols: Symbols) ->
             return _sliced(first.dims, spans, symbols)
         case "Range" if len(inputs) == 3 and inputs[2] and target is not None:
             counts_up = first.contents == (0,) and inputs[2].contents == (1,)
-            return target if counts_up and isinstance(target[0], Product) else None
+            return target if counts_up and isinstance(target[0], Symbolic) else None
     return None
 
 
@@ -144,15 +144,15 @@ def _reshaped(source: Dims, target: Dims, allow_zero: int, symbols: Symbols) -> 
             dims[axis] = have
         elif not (vanishes_with(have, want) or _only_open_dim(want, target, total)):
             # Where `want` turns out to be zero, it means "keep the input's".
-            dims[axis] = symbols.named(("unless zero", want, have))
+            dims[axis] = symbols["unless zero", want, have]
     if -1 in dims:
         rest = product(dim for dim in dims if dim != -1)
         exact = quotient(total, rest)
-        dims[dims.index(-1)] = symbols.named(("/", total, rest)) if exact is None else exact
+        dims[dims.index(-1)] = symbols["/", total, rest] if exact is None else exact
     return tuple(dims)
 
 
-def _only_open_dim(want: Product, target: Dims, total: Dim) -> bool:
+def _only_open_dim(want: Symbolic, target: Dims, total: Dim) -> bool:
     """Whether an empty input leaves this dimension no other size than zero."""
     open_dims = [dim for dim in target if not (isinstance(dim, int) and dim > 0)]
     return open_dims == [want] and vanishes_with(total, want)
@@ -163,7 +163,7 @@ def _broadcast(left: Dims, right: Dims, symbols: Symbols) -> Dims:
     for pair in itertools.zip_longest(reversed(left), reversed(right), fillvalue=1):
         sizes = frozenset(pair) - {1} or frozenset(pair)
         fixed = [size for size in sizes if isinstance(size, int) or len(sizes) == 1]
-        dims.append(fixed[0] if fixed else symbols.named(("broadcast", sizes)))
+        dims.append(fixed[0] if fixed else symbols["broadcast", sizes])
     return tuple(reversed(dims))
 
 
@@ -178,7 +178,7 @@ def _sliced(source: Dims, spans: list[Span], symbols: Symbols) -> Dims | None:
         if (bounds := numbers((size, span.start, span.end))) and span.step > 0:
             dims[span.axis] = len(range(bounds[0])[bounds[1] : bounds[2] : span.step])
         else:
-            dims[span.axis] = symbols.named(("slice", size, span.start, span.end, span.step))
+            dims[span.axis] = symbols["slice", size, span.start, span.end, span.step]
     return tuple(dims)
 
 

@@ -2,12 +2,18 @@
 
 import onnx_ir as ir
 
-from opweld.onnx.dims import fits_into
-from opweld.onnx.editor import Editor, Rule, rewrite
-from opweld.onnx.facts import slice_spans
-from opweld.onnx.graphs import array_of, constant_tensor, has_open_attributes, operand, standard_op
+from opweld.onnx.graph.facts import slice_spans
+from opweld.onnx.graph.nodes import (
+    array_of,
+    constant_tensor,
+    has_open_attributes,
+    operand,
+    standard_op,
+)
+from opweld.onnx.graph.rewriting import Editor, Rule, rewrite
 from opweld.onnx.model import OnnxModel
 from opweld.passes import PassContext
+from opweld.plans.sizes import fits_into
 
 # Op -> its neutral element, and the sides on which that may stand.
 _NEUTRAL = {
@@ -25,7 +31,7 @@ _FIRST_OPSET_WITH_NUMPY_BROADCASTING = 7
 
 
 def run(model: OnnxModel, context: PassContext) -> None:
-    rewrite(model, context, RemoveIdentities)
+    rewrite(model.ir_model, context, RemoveIdentities)
 
 
 class RemoveIdentities(Rule):
@@ -41,9 +47,9 @@ class RemoveIdentities(Rule):
             self._record_fill(node)
             return
         is_needed = standard_op(node) == "Identity" and node.outputs[0].is_graph_output()
-        if not is_needed or self.editor.can_become_output(source, node.graph):
+        can_go = not is_needed or self.editor.can_become_output(source, node.graph)
+        if can_go and self.editor.claim(node, "identities removed"):
             self.editor.replace(node, [source])
-            self.editor.context.rewrote("identities removed")
 
     def _neutral_source(self, node: ir.Node) -> ir.Value | None:
         """x + 0, x * 1 and the like, unless the constant's shape makes the result grow."""

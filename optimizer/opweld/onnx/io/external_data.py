@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 
 from opweld.errors import LimitError, ModelError, UnsafeModelError
-from opweld.onnx.saving import MAX_INLINE_BYTES, MIN_EXTERNAL_BYTES
+from opweld.onnx.io.saving import MAX_INLINE_BYTES, MIN_EXTERNAL_BYTES
 from opweld.sources import Limits, formats
 
 # They hold no tensors, and make up much of a model.

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from opweld.backend import Arrays, Signature, TensorSpec
 from opweld.errors import ModelError
+from opweld.onnx.graph.nodes import FIRST_IR_WITH_DEFAULTS
 
 SIGNATURE = "serving_default"
-# Until this IR version every initializer had to be listed as an input, and none could be fed.
-FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read_signature(proto: onnx.ModelProto) -> Signature:

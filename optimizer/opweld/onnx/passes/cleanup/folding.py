@@ -13,19 +13,19 @@ import onnx_ir as ir
 import onnxruntime
 from numpy.typing import NDArray
 
-from opweld.onnx.editor import Editor, Rule, names_an_output, rewrite
-from opweld.onnx.facts import Fact, numbers
-from opweld.onnx.graphs import (
+from opweld.onnx.graph.facts import Fact, numbers
+from opweld.onnx.graph.nodes import (
+    FIRST_IR_WITH_DEFAULTS,
     array_of,
     constant_tensor,
     has_open_attributes,
     standard_op,
     subgraphs,
 )
+from opweld.onnx.graph.purity import is_deterministic
+from opweld.onnx.graph.rewriting import Editor, Rule, names_an_output, rewrite
 from opweld.onnx.model import OnnxModel
-from opweld.onnx.purity import is_deterministic
 from opweld.onnx.runtime import open_session, session_options
-from opweld.onnx.signature import FIRST_IR_WITH_DEFAULTS
 from opweld.passes import PassContext
 
 # No narrow floats: ONNX Runtime computes a chain of them in float32, and rounds only at its end.
@@ -39,7 +39,7 @@ _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
 def run(model: OnnxModel, context: PassContext) -> None:
     allowance = Allowance(context.options["max_bytes"])
-    rewrite(model, context, functools.partial(FoldConstants, allowance=allowance))
+    rewrite(model.ir_model, context, functools.partial(FoldConstants, allowance=allowance))
 
 
 class Allowance:
@@ -72,9 +72,9 @@ class FoldConstants(Rule):
         if standard_op(node) == "Constant":
             self._turn_into_initializer(node)
         elif arrays := self._from_shapes(node) or self._evaluate(node):
-            pairs = zip(arrays, node.outputs, strict=True)
-            editor.replace(node, [editor.add_constant(ir.tensor(a), node, v) for a, v in pairs])
-            editor.context.rewrote("constants folded")
+            if editor.claim(node, "constants folded"):
+                pairs = zip(arrays, node.outputs, strict=True)
+                editor.replace(node, [editor.add_constant(ir.tensor(a), node, v) for a, v in pairs])
         elif standard_op(node) == "Reshape":
             self._fix_target(node)
 
@@ -84,9 +84,9 @@ class FoldConstants(Rule):
             tensor is not None
             and tensor.dtype != ir.DataType.STRING
             and self.editor.takes_initializers()
+            and self.editor.claim(node, "Constant nodes turned into initializers")
         ):
             self.editor.replace(node, [self.editor.add_constant(tensor, node, node.outputs[0])])
-            self.editor.context.rewrote("Constant nodes turned into initializers")
 
     def _from_shapes(self, node: ir.Node) -> list[NDArray[Any]] | None:
         """Such as a `Gather` of a fixed dimension from a partly symbolic `Shape`."""
@@ -131,9 +131,9 @@ class FoldConstants(Rule):
         )
         if (fixed := numbers(tuple(kept))) is None or node.attributes.get_int("allowzero"):
             return
-        tensor = ir.tensor(np.array(fixed, np.int64))
-        node.replace_input_with(1, self.editor.add_constant(tensor, node, target))
-        self.editor.context.rewrote("Reshape targets made constant")
+        if self.editor.claim(node, "Reshape targets made constant"):
+            tensor = ir.tensor(np.array(fixed, np.int64))
+            node.replace_input_with(1, self.editor.add_constant(tensor, node, target))
 
 
 def _size(fact: Fact) -> int | None:

@@ -9,10 +9,15 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from opweld.onnx.graphs import nested_graphs, root_graphs, standard_op, subgraphs
-from opweld.onnx.model import OnnxModel
-from opweld.onnx.shapes import Shapes
-from opweld.onnx.signature import FIRST_IR_WITH_DEFAULTS
+from opweld.onnx.graph.nodes import (
+    FIRST_IR_WITH_DEFAULTS,
+    nested_graphs,
+    prune,
+    root_graphs,
+    standard_op,
+    subgraphs,
+)
+from opweld.onnx.graph.shapes import Shapes
 from opweld.passes import PassContext
 
 # onnx-ir copies all of a node's inputs to change one.
@@ -60,6 +65,12 @@ class Editor:
                 self.root = root
                 self._visit(root, active)
         return self.context.rewrites.total() > before
+
+    def claim(self, site: ir.Node | ir.Value, what: str) -> bool:
+        """Whether a rule may rewrite this place. If so, the rewrite is counted as one of `what`."""
+        if allowed := self.context.claim(site_name(site)):
+            self.context.rewrote(what)
+        return allowed
 
     def replace(self, node: ir.Node, values: Sequence[ir.Value]) -> None:
         """`values` must be visible where the node is."""
@@ -164,11 +175,16 @@ class Editor:
         return new
 
 
-def rewrite(model: OnnxModel, context: PassContext, *rules: Callable[[Editor], Rule]) -> None:
+def rewrite(model: ir.Model, context: PassContext, *rules: Callable[[Editor], Rule]) -> None:
     """Sweeps until nothing changes."""
-    model.prune()
-    while Editor(model.ir_model, context).sweep(rules):
-        model.prune()
+    prune(model)
+    while Editor(model, context).sweep(rules):
+        prune(model)
+
+
+def site_name(site: ir.Node | ir.Value) -> str:
+    """A node need not have a name, but its results do."""
+    return site.name or str(site.outputs[0].name if isinstance(site, ir.Node) else site)
 
 
 def names_an_output(node: ir.Node) -> bool:

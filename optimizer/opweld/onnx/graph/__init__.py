@@ -1,0 +1,1 @@
+"""Nodes, what is proven about their values, and the driver of all rewrites."""
