@@ -67,7 +67,7 @@ _PASSES: tuple[Pass, ...] = (
     Pass(
         "recipes",
         "Replace every copy of the blocks that your recipes describe. Runs when a job has recipes.",
-        tensorflow="recipes",
+        tensorflow=".recipes.replacing",
         default=False,
     ),
     # Siblings

@@ -1,6 +1,6 @@
 """What a pass is: its catalogue entry, and the context it runs in."""
 
-import pkgutil
+import importlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,7 +67,8 @@ class Pass:
     """A catalogue entry. Code is named, not imported, so that listing passes needs no TensorFlow.
 
     `tensorflow` and `onnx` name modules below `opweld.tf.passes` and `opweld.onnx.passes`, each
-    with a `run(model, context)`; `module:function` picks another function.
+    with a `run(model, context)`; `module:function` picks another function, and a leading dot
+    starts from the package above.
     """
 
     name: str
@@ -108,6 +109,6 @@ class Pass:
             return context
         package = {"tensorflow": "opweld.tf.passes", "onnx": "opweld.onnx.passes"}[model.format]
         module, _, function = getattr(self, model.format).partition(":")
-        pkgutil.resolve_name(f"{package}.{module}:{function or 'run'}")(model, context)
+        getattr(importlib.import_module(f".{module}", package), function or "run")(model, context)
         model.prune()
         return context

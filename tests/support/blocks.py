@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from opweld.catalogue import CATALOGUE
 from opweld.config import Config
-from opweld.pipeline.blocks import extract_pattern, match_pattern, read_pattern, write_recipe
 from opweld.recipes import Selection
 from opweld.tf import backend
-from tests.support.graphs import Rewritten
+from opweld.tf.recipes.commands import extract_pattern, match_pattern, read_pattern, write_recipe
+from tests.support.graphs import Rewritten, tf1
 
 
 def _new_folder(near):
@@ -65,6 +65,16 @@ def layer_norm(x, name, gamma, beta):
         deviations = tf.math.squared_difference(x, tf.stop_gradient(mean))
         variance = tf.reduce_mean(deviations, axes, keepdims=True)
         return tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-12)
+
+
+def looped(step, x, frames):
+    """Three steps, in a TensorFlow 1 frame or in a `While` op."""
+    if frames:
+        tf1.disable_control_flow_v2()
+    try:
+        return tf1.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, step(h)), [0, x])[1]
+    finally:
+        tf1.enable_control_flow_v2()
 
 
 def leaky(x, name, rate=0.1):

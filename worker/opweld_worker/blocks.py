@@ -9,9 +9,10 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
 from opweld.config import validate_config
-from opweld.pipeline.blocks import drawing_path, extract_pattern, match_pattern
 from opweld.recipes import Selection
+from opweld.recipes.drawing import drawing_path
 from opweld.report.text import counted
+from opweld.tf.recipes.commands import extract_pattern, match_pattern
 from opweld_worker.records import Summary
 from opweld_worker.results import REPORT_HTML, REPORT_JSON
 from opweld_worker.workspace import Task

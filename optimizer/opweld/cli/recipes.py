@@ -12,13 +12,14 @@ from opweld.cli.terminal import command, say
 from opweld.config import Config
 from opweld.config_files import parse_document
 from opweld.pipeline.output import protect_inputs
+from opweld.recipes.drawing import drawing_path
 from opweld.recipes.files import blaming, parse_graph, read_bytes
 from opweld.recipes.schema import Extraction, Matches, PatternFile, Port, Selection
 
 _Model = Annotated[Path, typer.Argument(help="A SavedModel or frozen graph, or an archive of one.")]
 _Pattern = Annotated[Path, typer.Argument(help="A pattern or recipe: ours, or model_modifier's.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_LISTS = ("--seed", "--barrier", "--barrier-op", "--input", "--attr")
+_LISTS = ("--seed", "--barrier", "--barrier-op", "--input", "--attr", "--range")
 
 
 class WithLists(TyperCommand):
@@ -51,19 +52,21 @@ def extract(
     config: options.ConfigFile = None,
     op_library: options.OpLibraries = None,
     as_json: _Json = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace even a recipe.")] = False,
 ) -> None:
     """Cut a block out of a model, as a pattern file and a drawing."""
     with command():
         settings = options.build_config(config, outputs=outputs)
-        protect_inputs(out, [config] if config else [])
+        for path in (out, drawing_path(out)):
+            _protect(path, model, config, *(op_library or ()))
         with blaming("cannot extract"):
             selection = Selection(
                 seeds=seed, barriers=barrier or [], barrier_ops=barrier_op or [], function=function
             )
         # Imported here so that --help needs no TensorFlow.
-        from opweld.pipeline.blocks import drawing_path, extract_pattern
+        from opweld.tf.recipes.commands import extract_pattern
 
-        summary = extract_pattern(model, selection, out, settings, op_library or ())
+        summary = extract_pattern(model, selection, out, settings, op_library or (), force=force)
     if as_json:
         typer.echo(summary.model_dump_json(indent=2))
         return
@@ -83,7 +86,7 @@ def match(
     """List the copies of a pattern in a model, or else the closest miss."""
     with command():
         settings = options.build_config(config, outputs=outputs)
-        from opweld.pipeline.blocks import match_pattern
+        from opweld.tf.recipes.commands import match_pattern
 
         found = match_pattern(model, pattern, settings, op_library or ())
     if as_json:
@@ -103,28 +106,43 @@ def recipe(
         ),
     ] = None,
     attr: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE...", help="The op's attributes.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE...",
+            help="The op's attributes. KEY=@NAME takes each copy's value of the constant NAME.",
+        ),
     ] = None,
     graph: Annotated[
         Path | None, typer.Option(help="Replace each copy with the nodes of this file.")
     ] = None,
     xla: Annotated[bool, typer.Option("--xla", help="Compile each copy with XLA.")] = False,
     op_library: options.OpLibraries = None,
+    ranges: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--range", metavar="NAME=LOW,HIGH...", help="The values for which the recipe holds."
+        ),
+    ] = None,
 ) -> None:
     """Give a pattern a replacement: one op, a small graph, or itself compiled with XLA."""
     if sum(map(bool, [op, graph, xla])) != 1:
         raise typer.BadParameter("choose one replacement: --op, --graph or --xla")
     if (inputs or attr) and not op:
         raise typer.BadParameter("--input and --attr go with --op")
-    attrs = _parse_attrs(attr or ())
+    attrs = {key: _attribute(key, value) for key, value in _settings(attr or ()).items()}
+    bounds = {key: _range(value) for key, value in _settings(ranges or ()).items()}
     with command():
-        protect_inputs(out, [graph] if graph else [])
-        from opweld.pipeline.blocks import read_pattern, write_recipe
+        _protect(out, graph, *(op_library or ()))
+        from opweld.tf.recipes.commands import read_pattern, write_recipe
 
         file = read_pattern(pattern, op_library or ())
-        replacement: dict[str, Any] = {"xla": xla}
+        replacement: dict[str, Any] = {"xla": xla, "range": bounds}
         if op:
-            replacement["op"] = {"op": op, "inputs": _input_names(file, inputs), "attrs": attrs}
+            replacement["op"] = {
+                "op": op,
+                "inputs": _input_names(file, inputs, attrs),
+                "attrs": attrs,
+            }
         if graph:
             replacement["graph"] = parse_graph(read_bytes(graph), graph.name, file)
         write_recipe(file, replacement, out, op_library or ())
@@ -132,7 +150,7 @@ def recipe(
 
 
 def show_repeats(model: Path, config: Config, op_libraries: Sequence[Path], as_json: bool) -> None:
-    from opweld.pipeline.blocks import propose_blocks
+    from opweld.tf.recipes.commands import propose_blocks
 
     found = propose_blocks(model, config, op_libraries)
     if as_json:
@@ -146,25 +164,45 @@ def show_repeats(model: Path, config: Config, op_libraries: Sequence[Path], as_j
         say("No block of three or more ops is repeated.")
 
 
-def _parse_attrs(settings: Sequence[str]) -> dict[str, Any]:
-    attrs = {}
-    for setting in settings:
-        key, equals, value = setting.partition("=")
-        if not equals or key in attrs:
-            raise typer.BadParameter(f"expected each attribute once, as KEY=VALUE: {setting!r}")
-        try:
-            attrs[key] = parse_document(value.encode()) if value else ""
-        except ValueError as error:
-            raise typer.BadParameter(f"the value of {key}: {error}") from None
-    return attrs
+def _protect(out: Path, *inputs: Path | None) -> None:
+    protect_inputs(out, [path for path in inputs if path and path.exists()])
 
 
-def _input_names(pattern: PatternFile, given: Sequence[str] | None) -> list[str]:
+def _settings(words: Sequence[str]) -> dict[str, str]:
+    settings = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or key in settings:
+            raise typer.BadParameter(f"expected each key once, as KEY=VALUE: {word!r}")
+        settings[key] = value
+    return settings
+
+
+def _attribute(key: str, value: str) -> Any:
+    if value.startswith("@"):
+        return {"from": value[1:]}
+    try:
+        return parse_document(value.encode()) if value else ""
+    except ValueError as error:
+        raise typer.BadParameter(f"the value of {key}: {error}") from None
+
+
+def _range(value: str) -> list[str | None]:
+    bounds = [bound.strip() or None for bound in value.split(",")]
+    if len(bounds) != 2:
+        raise typer.BadParameter(f"expected a range as LOW,HIGH: {value!r}")
+    return bounds
+
+
+def _input_names(
+    pattern: PatternFile, given: Sequence[str] | None, attrs: Mapping[str, Any]
+) -> list[str]:
     """An input may also go by its position, or by the node that it was cut at."""
     names = [entry.name for entry in pattern.inputs]
     aliases = {entry.source: entry.name for entry in pattern.inputs}
     aliases |= {alias: name for at, name in enumerate(names) for alias in (str(at), name)}
-    words = [word.strip() for value in given or names for word in value.split(",")]
+    given = given or [name for name in names if {"from": name} not in attrs.values()]
+    words = [word.strip() for value in given for word in value.split(",")]
     return [aliases.get(word, word) for word in words]
 
 

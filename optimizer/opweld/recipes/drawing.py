@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from statistics import fmean
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -32,6 +33,10 @@ class _Box:
     @property
     def top(self) -> int:
         return _MARGIN + self.row * _ROW
+
+
+def drawing_path(pattern: Path) -> Path:
+    return pattern.parent / f"{pattern.name if pattern.suffix == '.svg' else pattern.stem}.svg"
 
 
 def draw(pattern: PatternFile) -> str:

@@ -1,6 +1,7 @@
 """Reads and writes pattern and recipe files: YAML with one node a line."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ MAX_FILE_BYTES = 1 << 20
 _MAX_VALUES = 300_000
 _LONGEST_MESSAGE = 1000
 _HEADER = "# An opweld {}. Matching compares ops, attributes and constants, never names.\n"
+_REPLACEMENT_KEY = re.compile(rb'^[ \t"]*(op|graph|xla)"? *:', re.MULTILINE)
 
 AnyFile = PatternFile | IntelFile
 
@@ -58,6 +60,15 @@ def parse_recipe(data: bytes, name: str = "the recipe") -> AnyFile:
     if not file.is_recipe:
         raise RecipeError(f"{name} is a pattern with no replacement; add one with `opweld recipe`")
     return file
+
+
+def holds_recipe(path: Path) -> bool:
+    """Also true of a recipe with a mistake in it, which is still somebody's work."""
+    data = read_bytes(path) if path.is_file() else b""
+    try:
+        return parse_pattern(data).is_recipe
+    except RecipeError:
+        return bool(_REPLACEMENT_KEY.search(data))
 
 
 def parse_graph(data: bytes, name: str, pattern: PatternFile) -> GraphSpec:

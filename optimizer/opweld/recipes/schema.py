@@ -16,6 +16,8 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9.][\w./-]*$", max_length=200)]
 OpName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w>]*$", max_length=200)]
 # An input, or an output of a node: "split:1". "split" is "split:0".
 Reference = Annotated[str, Field(pattern=r"^[^:]+(:[0-9]{1,4})?$", max_length=210)]
+# The lowest and the highest value. None leaves that side open.
+Range = tuple[float | None, float | None]
 
 
 class InputSpec(StrictModel):
@@ -32,6 +34,15 @@ class OpSpec(StrictModel):
     op: OpName
     inputs: list[Reference] = Field(default=[], max_length=MAX_NODES)
     attrs: dict[str, Any] = Field(default={})
+
+    @property
+    def captures(self) -> dict[str, str]:
+        """For each attribute written as `{from: name}`, that constant or input of the pattern."""
+        return {
+            key: str(value["from"])
+            for key, value in self.attrs.items()
+            if isinstance(value, dict) and set(value) == {"from"}
+        }
 
 
 class NodeSpec(OpSpec):
@@ -55,6 +66,8 @@ class PatternFile(StrictModel):
     op: OpSpec | None = None
     graph: GraphSpec | None = None
     xla: bool = False
+    # The values of inputs for which the replacement holds. By default, all.
+    range: dict[Name, Range] = Field(default={})
 
     @property
     def is_recipe(self) -> bool:
@@ -64,6 +77,12 @@ class PatternFile(StrictModel):
     def constants(self) -> list[NodeSpec]:
         """A replacement may read these, as well as the inputs."""
         return [node for node in self.nodes if node.op == "Const"]
+
+    @property
+    def captured(self) -> set[str]:
+        """The constants and inputs whose value in each copy goes to an attribute."""
+        nodes = self.graph.nodes if self.graph else [self.op] if self.op else []
+        return {name for node in nodes for name in node.captures.values()}
 
     @model_validator(mode="after")
     def _check_pattern(self) -> Self:
@@ -94,6 +113,18 @@ class PatternFile(StrictModel):
             given, wanted = len(self.graph.results), len(self.results)
             if given != wanted:
                 raise ValueError(f"the replacement has {given} results, and the pattern {wanted}")
+        if strangers := sorted(self.captured.difference(inputs, constants)):
+            raise ValueError(unknown("constant or input", strangers[0], [*inputs, *constants]))
+        return self
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        inputs = {entry.name for entry in self.inputs}
+        for name, (low, high) in self.range.items():
+            if name not in inputs:
+                raise ValueError(f"range: {unknown('input', name, inputs)}")
+            if low is not None and high is not None and low > high:
+                raise ValueError(f"range: the lower bound of {name} must come first")
         return self
 
 

@@ -2,5 +2,6 @@
 
 All of it happens on the flattened canonical graph. `history` and `names` lead there from the names
 that a user sees, `cutting` writes the block down, `templates` reads it back, and `matching` turns
-that into a pattern for the matcher that the built-in passes use.
+that into a pattern for the matcher that the built-in passes use. `replacing` is the pass, and
+`verifying` holds each replacement to its pattern. `commands` is what the commands and jobs call.
 """

@@ -4,14 +4,14 @@ A gather reads a constant in one export and a large variable in another. A size 
 and has been folded in another, where more of the shape is known.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Node, Tensor, post_order
+from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order, skip_identities
 from opweld.tf.graph.outline import copy_nodes
 from opweld.tf.graph.patterns import (
     ANY,
@@ -23,16 +23,14 @@ from opweld.tf.graph.patterns import (
     Pattern,
     Var,
     op,
-    skip_identities,
 )
 from opweld.tf.passes.cleanup.folding import fold_constants
-from opweld.tf.recipes.history import SIZE_OPS
 from opweld.tf.recipes.templates import Template
 
 _Test = Callable[[Tensor], object]
 _LARGEST_SIZE_BYTES = 1 << 16
-# Hints that change no result.
-_IGNORED_ATTRS = frozenset({"grad_a", "grad_b", "grad_x", "grad_y"})
+# Hints, and the types of axes, which change no result.
+_IGNORED_ATTRS = frozenset({"grad_a", "grad_b", "grad_x", "grad_y", "Taxis", "Tdim", "Tidx"})
 
 
 class Compiled:
@@ -47,7 +45,8 @@ class Compiled:
         self._sizes: dict[Tensor, None] = {}
         for tensor in template.inputs:
             accepts = is_weight if tensor in template.weights else ANY
-            self.patterns[tensor] = _input(tensor, accepts)
+            captured = tensor in template.captured
+            self.patterns[tensor] = _any_constant(tensor) if captured else _input(tensor, accepts)
         for node in post_order(result.node for result in template.results):
             if node.op not in ("Const", "Placeholder"):
                 self._add(node)
@@ -59,6 +58,9 @@ class Compiled:
             return node.node[tensor.index]
         handle = found.get(self._handles[tensor]) if tensor in self._handles else None
         return found.get(self.patterns[tensor]) or handle
+
+    def operands(self, node: Node) -> Sequence[Pattern]:
+        return self._ops[node].operands
 
     def doubt(self, found: Match) -> Mismatch | None:
         """What the matcher could not check as it went."""
@@ -139,6 +141,11 @@ def _input(placeholder: Tensor, accepts: _Test) -> Var:
     return Var(f"a tensor of {dtype.name}", lambda t: t.dtype == dtype and accepts(t))
 
 
+def _any_constant(placeholder: Tensor) -> Constant:
+    dtype = placeholder.dtype
+    return Constant(f"a constant of {dtype.name}", lambda v: v.dtype == dtype.as_numpy_dtype)
+
+
 def _constant(tensor: Tensor) -> Constant:
     """A new pattern for each use, since equal constants need not be one node."""
     wanted: Any = tensor.value
@@ -152,4 +159,4 @@ def _constant(tensor: Tensor) -> Constant:
         return bool(value.tobytes() == wanted.tobytes())
 
     shown = repr(wanted.tolist()) if wanted.size <= 8 else f"of shape {list(wanted.shape)}"
-    return Constant(f"the constant {shown}", same)
+    return Constant(f"the constant {shown}", same, wanted)

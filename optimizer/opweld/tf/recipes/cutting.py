@@ -11,8 +11,16 @@ from typing import Any
 
 from opweld.errors import RecipeError
 from opweld.recipes.schema import MAX_NODES, Extraction, InputSpec, NodeSpec, PatternFile, Port
-from opweld.tf.graph.nodes import ARGUMENT, FED, FLOW_OPS, PLACEHOLDERS, Node, Tensor, post_order
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import (
+    ARGUMENT,
+    FED,
+    FLOW_OPS,
+    PLACEHOLDERS,
+    Node,
+    Tensor,
+    post_order,
+    skip_identities,
+)
 from opweld.tf.graph.weights import weight_of
 from opweld.tf.recipes.attributes import to_plain
 from opweld.tf.recipes.history import History

@@ -1,17 +1,17 @@
 """Canonicalizes a model, and remembers what became of each node that it had before."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from opweld.catalogue import CATALOGUE
 from opweld.tf.graph.effects import is_pure
-from opweld.tf.graph.nodes import Node, Tensor, post_order
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.loops import loops_of
+from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order, skip_identities
 from opweld.tf.io.variables import VARIABLE_OPS, freeze_small_variables
 from opweld.tf.model import Model
 
-SIZE_OPS = frozenset({"Rank", "Shape", "ShapeN", "Size"})
 _RELAYS = frozenset({"Enter", "RefEnter", "RefSwitch", "Switch"})
 _HANDING_ON = _RELAYS | {"Identity", "IdentityN", "ReadVariableOp"}
 
@@ -89,6 +89,24 @@ class History:
 
 def is_alive(node: Node) -> bool:
     return node.graph.nodes.get(node.name) is node
+
+
+def definitions(model: Model) -> Callable[[Tensor], Tensor]:
+    """Leads from a value that is handed into loops and branches to where it is made."""
+    found: dict[Tensor, set[Tensor]] = defaultdict(set)
+    for loop in (loop for graph in model.graphs() for loop in loops_of(graph)):
+        for tensor in (skip_identities(t) for node in loop.operations for t in node.inputs):
+            if (source := loop.resolve(tensor)) != tensor:
+                found[tensor].add(source)
+    # Two loops may share a body, and give it different values.
+    outer = {tensor: sources.pop() for tensor, sources in found.items() if len(sources) == 1}
+
+    def definition(tensor: Tensor) -> Tensor:
+        while (tensor := skip_identities(tensor)) in outer or tensor.op in _RELAYS:
+            tensor = outer.get(tensor) or tensor.node.inputs[0]
+        return tensor
+
+    return definition
 
 
 def is_static(tensor: Tensor, known: dict[Node, bool]) -> bool:

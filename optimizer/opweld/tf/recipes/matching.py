@@ -2,17 +2,19 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import count
 
 from opweld.errors import LimitError
 from opweld.recipes.schema import ClosestMiss
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Node, Tensor, ancestors
-from opweld.tf.graph.patterns import MAX_STEPS, Match, Mismatch, search, skip_identities
+from opweld.tf.graph.nodes import Node, Tensor, ancestors, skip_identities
+from opweld.tf.graph.patterns import MAX_STEPS, Match, Mismatch, Pattern, search
+from opweld.tf.model import Model
 from opweld.tf.recipes.compiling import Compiled
 from opweld.tf.recipes.cutting import is_plain_gather, label
-from opweld.tf.recipes.history import is_static
+from opweld.tf.recipes.history import definitions, is_static
 from opweld.tf.recipes.templates import Template
 
 # One place may take the matcher's usual limit, and all places together this much more.
@@ -29,12 +31,17 @@ class Found:
     # Whether it gives way to another copy, which has one of its results inside, or the reverse.
     overlaps: bool = False
 
+    @property
+    def name(self) -> str:
+        return label(self.results[0])
+
 
 class Finder:
     """Remembers the closest miss of all the graphs that it has searched."""
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
+    def __init__(self, template: Template, model: Model) -> None:
+        self._template, self._model = template, model
+        self._definition = definitions(model)
         self._static: dict[Node, bool] = {}
         self._lenient = Compiled(template)
         self._strict = Compiled(template, lambda tensor: is_static(tensor, self._static))
@@ -47,11 +54,16 @@ class Finder:
 
     @property
     def closest_miss(self) -> ClosestMiss:
+        last, nodes = self._order[0], [n for g in self._model.graphs() for n in g.ordered()]
+        with suppress(LimitError):
+            self._miss_only_the_last_op(nodes)
+        absent = f"The model has no {last.op}, which the pattern ends with"
         if self._closest is None:
-            difference = f"The model has no {self._order[0].op}, which the pattern ends with."
-            return ClosestMiss(result=None, node=None, difference=difference)
+            return ClosestMiss(result=None, node=None, difference=f"{absent}.")
         result, miss = self._closest
-        return ClosestMiss(result=label(result), node=miss.node.name, difference=miss.reason)
+        present = any(_kind(node) == last.op for node in nodes)
+        difference = miss.reason if present else f"{absent}: {miss.reason}"
+        return ClosestMiss(result=label(result), node=miss.node.name, difference=difference)
 
     def copies(self, graph: Graph) -> list[Found]:
         """Operands first. No tensor is a result of two."""
@@ -107,8 +119,7 @@ class Finder:
         result = self._order[done]
         candidates = self._candidates(compiled, known, result) if done else [end]
         for candidate in candidates:
-            goal = [(compiled.patterns[result], candidate)]
-            for found in search(goal, known.bindings, self._limit, self._steps):
+            for found in self._search([(compiled.patterns[result], candidate)], known):
                 if isinstance(found, Mismatch):
                     self._missed(end, found)
                 else:
@@ -116,6 +127,31 @@ class Finder:
         if done and not candidates:
             reason = f"found no {result.op} for another of the pattern's results"
             self._missed(end, Mismatch(end.node, reason, len(known.bindings)))
+
+    def _search(
+        self, goals: Sequence[tuple[Pattern, Tensor]], known: Match
+    ) -> Iterator[Match | Mismatch]:
+        return search(goals, known.bindings, self._limit, self._steps, self._through)
+
+    def _through(self, tensor: Tensor) -> Tensor:
+        """A copy in a loop may read a constant from outside it. Its ops are all inside."""
+        source = self._definition(tensor)
+        return source if source.op == "Const" else skip_identities(tensor)
+
+    def _miss_only_the_last_op(self, nodes: Sequence[Node]) -> None:
+        """Matching starts at that op, and so cannot tell how close such a place is."""
+        last, blank = self._order[0], Match({})
+        operands = self._lenient.operands(last.node)
+        self._steps, self._limit = count(1), _STEPS_PER_GRAPH
+        for node in nodes:
+            if len(node.inputs) != len(operands) or not node.dtypes or node.op == "Identity":
+                continue
+            if rest := next(self._search(list(zip(operands, node.inputs, strict=True)), blank)):
+                miss = next(self._search([(self._lenient.patterns[last], node[0])], blank))
+                # Inputs alone match anywhere.
+                progress = len(rest.bindings) + (node.op == last.op) if rest.nodes else -1
+                if isinstance(miss, Mismatch):
+                    self._missed(node[0], replace(miss, progress=progress))
 
     def _candidates(self, compiled: Compiled, known: Match, result: Tensor) -> list[Tensor]:
         """Where a further result may be: down the users from what it shares with earlier ones."""

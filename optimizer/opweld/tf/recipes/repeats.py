@@ -15,8 +15,7 @@ from functools import cache
 from opweld.errors import LimitError, RecipeError
 from opweld.recipes.schema import MAX_NODES, PatternFile, Repeat, Selection
 from opweld.tf.graph.effects import is_pure
-from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order, skip_identities
 from opweld.tf.model import Model
 from opweld.tf.recipes.cutting import Bounds, Cut, cut, label
 from opweld.tf.recipes.history import History
@@ -91,7 +90,7 @@ def _cut(history: History, block: _Block) -> tuple[Selection, Cut]:
 
 
 def _count(model: Model, pattern: PatternFile) -> int:
-    finder = Finder(pattern_template(pattern))
+    finder = Finder(pattern_template(pattern), model)
     return sum(not copy.overlaps for graph in model.graphs() for copy in finder.copies(graph))
 
 

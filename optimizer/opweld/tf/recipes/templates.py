@@ -1,7 +1,7 @@
 """A pattern file as a small graph of its own, checked against TensorFlow's op definitions."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -25,10 +25,25 @@ class Template:
     inputs: list[Tensor]
     weights: frozenset[Tensor]
     results: list[Tensor]
+    # The inputs that must be constants, because an attribute takes their value.
+    captured: frozenset[Tensor] = frozenset()
 
 
 def pattern_template(file: PatternFile) -> Template:
-    return build_template(file.inputs, file.nodes, file.results)
+    inputs, nodes = with_captured_as_inputs(file)
+    template, names = build_template(inputs, nodes, file.results), file.captured
+    return replace(template, captured=frozenset(t for t in template.inputs if t.node.name in names))
+
+
+def with_captured_as_inputs(file: PatternFile) -> tuple[list[InputSpec], list[NodeSpec]]:
+    """The pattern's inputs and nodes. A captured constant differs from copy to copy."""
+    names = file.captured
+    freed = [
+        InputSpec(name=node.name, dtype=dtype_named(node.attrs.get("dtype")).name)
+        for node in file.constants
+        if node.name in names
+    ]
+    return [*file.inputs, *freed], [node for node in file.nodes if node.name not in names]
 
 
 def build_template(

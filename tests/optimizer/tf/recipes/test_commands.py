@@ -76,6 +76,24 @@ def test_the_commands_write_the_recipe_that_the_page_shows(tmp_path):
     assert "given 2 times" in opweld("extract", model, "--seed", "a", "a", "-o", "p", code=1)
 
 
+def test_extract_replaces_a_pattern_but_a_recipe_only_by_force(tmp_path):
+    model = export(lambda: {"y": leaky(placeholder("x", [2]), "end")}, tmp_path, frozen=True).path
+    extract, file = ["extract", model, "--seed", "end", "--barrier", "x", "-o", "p"], tmp_path / "p"
+    opweld(*extract)
+    opweld(*extract)
+    pattern = file.read_text()
+    opweld("recipe", "p", "--op", "LeakyRelu", "--attr", "alpha=@const_0", "-o", "p")
+    opweld("recipe", "p", "--xla", "--range", "input_0=-1e3,", "-o", "q")
+    assert "attrs: {alpha: {from: const_0}}" in file.read_text()
+    assert parse_recipe((tmp_path / "q").read_bytes()).range == {"input_0": (-1000, None)}
+    for recipe in (file.read_text(), pattern + "op: {op: Half-typed"):
+        file.write_text(recipe)
+        assert "--force" in opweld(*extract, code=1)
+        assert file.read_text() == recipe
+        opweld(*extract, "--force")
+        assert file.read_text() == pattern
+
+
 def encoder(layers, prefix, seed):
     def weight(*shape):
         weight.count += 1

@@ -3,10 +3,10 @@ import pytest
 import tensorflow as tf
 from pydantic import ValidationError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from typer.testing import CliRunner
 
-from opweld.errors import OutputError, RecipeError
-from opweld.pipeline.blocks import extract_pattern
-from opweld.recipes import Selection
+from opweld.cli import app
+from opweld.errors import RecipeError
 from tests.support.blocks import Block, apply, leaky
 from tests.support.graphs import export, export_function, floats, placeholder, tf1
 
@@ -93,8 +93,11 @@ def test_errors_name_the_cause(model, arguments, cause):
 
 def test_the_model_is_never_overwritten(model):
     file = model.path if model.path.is_file() else model.path / "saved_model.pb"
-    with pytest.raises(OutputError, match="the input"):
-        extract_pattern(model.path, Selection(seeds=["tanh"], barriers=["x"]), file)
+    before = file.read_bytes()
+    words = ["extract", str(model.path), "--seed", "tanh", "--barrier", "x", "-o", str(file)]
+    result = CliRunner().invoke(app, [*words, "--force"])
+    assert (result.exit_code, file.read_bytes()) == (1, before)
+    assert "the input" in " ".join(result.output.split())
 
 
 def test_every_variable_is_a_weight_of_its_own(tmp_path):

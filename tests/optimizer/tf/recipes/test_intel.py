@@ -7,8 +7,8 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from opweld.errors import RecipeError
-from opweld.pipeline.blocks import match_pattern
 from opweld.recipes import parse_recipe
+from opweld.tf.recipes.commands import match_pattern
 from tests.support.blocks import apply
 from tests.support.graphs import export, floats, placeholder
 

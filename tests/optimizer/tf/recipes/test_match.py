@@ -47,6 +47,35 @@ def test_a_near_copy_is_no_match_and_the_difference_is_named(tmp_path, cut, othe
     assert difference in str(found.closest_miss)
 
 
+def test_the_closest_miss_may_differ_in_its_last_op_alone(tmp_path):
+    block = Block(frozen(tmp_path, lambda x, y: tf.exp(x * 2) - y), "end", "x y")
+    other = frozen(tmp_path, lambda x, y: tf.add(tf.exp(x * 2), y, "near") - x)
+    miss = block.match(other).closest_miss
+    assert (miss.node, miss.difference) == ("near", "expected Sub, found AddV2")
+
+
+@pytest.mark.parametrize(
+    "along",
+    [
+        lambda x, axis: tf.reduce_sum(x, axis),
+        lambda x, axis: tf.reduce_mean(x, tf.constant([axis], tf.int64 if axis > 0 else tf.int32)),
+        lambda x, axis: tf.concat([x, x], axis),
+        lambda x, axis: tf.unstack(x, axis=axis)[0],
+    ],
+)
+def test_an_axis_may_count_from_either_end(tmp_path, along):
+    last, second, first = (
+        frozen(tmp_path, lambda x, y, axis=axis: tf.exp(along(x, axis)), (3, 3, 3))
+        for axis in (-1, 2, 1)
+    )
+    block = Block(last, "end", "x")
+    assert not block.results_in(first)
+    assert Block(second, "end", "x").results_in(last)
+    result = apply(second, block.as_graph())
+    assert result.replaced == 1
+    result.assert_same({"x": floats(3, 3, 3)})
+
+
 def test_swapped_operands_match_and_a_weight_stays_the_weight(tmp_path):
     block = Block(frozen(tmp_path, lambda x, y: x * floats(3) + tf.exp(y)), "end", "x y")
     swapped = frozen(tmp_path, lambda x, y: tf.exp(x) + tf.constant(floats(3), name="w") * y)

@@ -3,11 +3,12 @@ import tensorflow as tf
 
 import opweld
 from opweld.errors import RecipeError, VerificationError
-from tests.support.blocks import Block, apply, leaky
-from tests.support.graphs import export, floats, placeholder, tf1
+from tests.support.blocks import Block, apply, leaky, looped
+from tests.support.graphs import export, floats, placeholder
 from tests.support.user_op import build_user_library
 
 LEAKY_RELU = {"op": "LeakyRelu", "inputs": ["input_0"], "attrs": {"alpha": 0.1}}
+ANY_RATE = {**LEAKY_RELU, "attrs": {"alpha": {"from": "const_0"}}}
 REQUEST = {"x": floats(5, 4)}
 
 
@@ -148,19 +149,77 @@ def test_a_random_copy_is_left_alone(tmp_path):
     assert "RandomUniform is random" in result.misses
 
 
-def test_a_copy_in_a_tensorflow_1_loop_is_replaced(tmp_path, block):
+@pytest.mark.parametrize("frames", [True, False])
+@pytest.mark.parametrize("outside", [True, False])
+def test_a_copy_in_a_loop_is_replaced(tmp_path, block, frames, outside):
     def build():
-        x = placeholder("x", [None, 4])
-        tf1.disable_control_flow_v2()
-        try:
-            _, y = tf1.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, leaky(h, "h")), [0, x])
-        finally:
-            tf1.enable_control_flow_v2()
-        return {"y": y}
+        x, rate = placeholder("x", [None, 4]), tf.identity(0.1) if outside else 0.1
+        return {"y": looped(lambda h: leaky(h, "h", rate), x, frames)}
 
     source = export(build, tmp_path)
-    result = apply(source, block.as_graph())
-    assert (result.replaced, result.ops["NextIteration"]) == (1, 2)
+    for recipe in (block.as_graph(), block.recipe(op=ANY_RATE)):
+        result = apply(source, recipe)
+        assert (result.replaced, result.ops["NextIteration"]) == (1, 2 * frames)
+        result.assert_same(REQUEST)
+
+
+@pytest.mark.parametrize("frames", [True, False])
+def test_an_axis_in_a_loop_may_count_from_either_end(tmp_path, frames):
+    def centered(x, axis):
+        return tf.subtract(x, tf.reduce_mean(x, axis, keepdims=True), "end")
+
+    plain = export(lambda: {"y": centered(placeholder("x", [None, 4]), -1)}, tmp_path)
+    source = export(
+        lambda: {"y": looped(lambda h: centered(h @ floats(4, 4), 1), placeholder("x", [None, 4]), frames)},
+        tmp_path,
+    )
+    result = apply(source, Block(plain, "end", "x").as_graph())
+    assert result.replaced == 1
+    result.assert_same(REQUEST)
+
+
+@pytest.mark.parametrize(("barriers", "name"), [("x", "const_0"), ("x mul/y", "input_1")])
+def test_each_copy_gives_its_own_scalar_to_an_attribute(tmp_path, barriers, name):
+    def build():
+        x = leaky(leaky(placeholder("x", [None, 4]), "first", 0.1), "second", 0.25)
+        return {"y": leaky(x, "computed", tf.reduce_max(tf.sigmoid(x)))}
+
+    source = export(build, tmp_path)
+    op = {**LEAKY_RELU, "attrs": {"alpha": {"from": name}}}
+    result = apply(source, Block(source, "first", barriers).recipe(op=op))
+    rates = [node.attr("alpha") for node in result.model.graph.find("LeakyRelu")]
+    assert (rates, result.ops["Maximum"]) == (pytest.approx([0.1, 0.25]), 1)
+    result.assert_same(REQUEST)
+
+
+STORED = """\
+version: 1
+inputs:
+- {name: input_0, dtype: float32}
+- {name: weight_0, dtype: float32, weight: true}
+nodes:
+- {name: real_div_0, op: RealDiv, inputs: [input_0, weight_0]}
+- {name: const_0, op: Const, attrs: {dtype: float32, value: 3.0}}
+- {name: real_div_1, op: RealDiv, inputs: [real_div_0, const_0]}
+- {name: softmax_0, op: Softmax, inputs: [real_div_1]}
+- {name: log_0, op: Log, inputs: [softmax_0]}
+results: [log_0]
+graph:
+  nodes:
+  - {name: both, op: Mul, inputs: [weight_0, const_0]}
+  - {name: scaled, op: DivNoNan, inputs: [input_0, both]}
+  - {name: end, op: LogSoftmax, inputs: [scaled]}
+  results: [end]
+"""
+
+
+def test_a_stored_recipe_matches_ops_that_grappler_would_respell(tmp_path):
+    def build():
+        return {"y": tf.math.log(tf.nn.softmax(placeholder("x", [None, 4]) / floats(4) / 3))}
+
+    (tmp_path / "stored.yaml").write_text(STORED)
+    result = apply(export(build, tmp_path), tmp_path / "stored.yaml")
+    assert (result.replaced, result.ops["LogSoftmax"]) == (1, 1)
     result.assert_same(REQUEST)
 
 

@@ -10,13 +10,12 @@ from typing import Any
 from opweld.catalogue import CATALOGUE
 from opweld.config import Config
 from opweld.errors import ConfigError, OutputError
-from opweld.pipeline.output import protect_inputs
-from opweld.recipes.drawing import draw
-from opweld.recipes.files import blaming, parse_pattern, read_bytes, render
+from opweld.recipes.drawing import draw, drawing_path
+from opweld.recipes.files import blaming, holds_recipe, parse_pattern, read_bytes, render
 from opweld.recipes.schema import Copy, Extraction, Matches, PatternFile, Repeats, Selection
 from opweld.sources import Limits, locate
 from opweld.tf import backend
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import skip_identities
 from opweld.tf.model import Model
 from opweld.tf.recipes.cutting import cut, label
 from opweld.tf.recipes.history import History
@@ -34,20 +33,18 @@ def extract_pattern(
     config: Config | None = None,
     op_libraries: Sequence[Path] = (),
     limits: Limits | None = None,
+    force: bool = False,
 ) -> Extraction:
     """Writes the pattern to the file `out`, and its drawing to `drawing_path(out)`."""
     for path in (out, drawing_path(out)):
-        _check_writable(path, [model, *op_libraries])
+        if not force and holds_recipe(path):
+            raise OutputError(f"{path} is a recipe; pass --force to replace it with a pattern")
     with _loaded(model, config, op_libraries, limits) as loaded:
         block = cut(select(loaded, selection))
     text, drawing = render(block.pattern), draw(block.pattern)
     _write(out, text)
     _write(drawing_path(out), drawing)
     return block.summary
-
-
-def drawing_path(pattern: Path) -> Path:
-    return pattern.parent / f"{pattern.name if pattern.suffix == '.svg' else pattern.stem}.svg"
 
 
 def match_pattern(
@@ -60,8 +57,9 @@ def match_pattern(
     file = parse_pattern(read_bytes(pattern), pattern.name)
     with _loaded(model, config, op_libraries, limits) as loaded:
         with blaming(pattern.name):
-            finder = Finder(pattern_template(as_ours(file, loaded.library_ops)))
+            template = pattern_template(as_ours(file, loaded.library_ops))
         CATALOGUE["canonicalize"].apply(loaded)
+        finder = Finder(template, loaded)
         functions = {graph: name for name, graph in loaded.graph.functions.items()}
         copies = [
             Copy(
@@ -91,10 +89,9 @@ def write_recipe(
     out: Path,
     op_libraries: Sequence[Path] = (),
 ) -> None:
-    """`replacement` has one of the keys `op`, `graph` and `xla`."""
-    _check_writable(out, op_libraries)
+    """`replacement` has one of the keys `op`, `graph` and `xla`, and may have `range`."""
     with blaming("the recipe"):
-        fields = pattern.model_dump(exclude={"op", "graph", "xla"})
+        fields = pattern.model_dump(exclude={"op", "graph", "xla", "range"})
         recipe = PatternFile.model_validate(fields | dict(replacement))
         load_recipe(recipe, backend.load_libraries(op_libraries))
     _write(out, render(recipe))
@@ -131,14 +128,10 @@ def _loaded(
         yield backend.load(source, config or Config(), Path(folder), op_libraries, limits)
 
 
-def _check_writable(path: Path, inputs: Sequence[Path]) -> None:
-    if path.is_dir():
-        raise OutputError(f"{path} is a folder; the output is a file")
-    protect_inputs(path, [held for held in inputs if held.exists()])
-
-
 def _write(path: Path, text: str) -> None:
     """Whole or not at all."""
+    if path.is_dir():
+        raise OutputError(f"{path} is a folder; the output is a file")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".opweld-", dir=path.parent) as folder:
