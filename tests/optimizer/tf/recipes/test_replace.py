@@ -168,11 +168,12 @@ def test_an_axis_in_a_loop_may_count_from_either_end(tmp_path, frames):
     def centered(x, axis):
         return tf.subtract(x, tf.reduce_mean(x, axis, keepdims=True), "end")
 
+    def build():
+        x = placeholder("x", [None, 4])
+        return {"y": looped(lambda h: centered(h @ floats(4, 4), 1), x, frames)}
+
     plain = export(lambda: {"y": centered(placeholder("x", [None, 4]), -1)}, tmp_path)
-    source = export(
-        lambda: {"y": looped(lambda h: centered(h @ floats(4, 4), 1), placeholder("x", [None, 4]), frames)},
-        tmp_path,
-    )
+    source = export(build, tmp_path)
     result = apply(source, Block(plain, "end", "x").as_graph())
     assert result.replaced == 1
     result.assert_same(REQUEST)
