@@ -5,6 +5,7 @@ it includes, so `core/softmax.h` brings in `core/softmax.cc` and `core/softmax.s
 """
 
 import platform
+from dataclasses import dataclass
 from pathlib import Path
 
 from opweld.kernels import toolchain
@@ -16,8 +17,19 @@ SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"
 UNSUPPORTED = 77
 
 
-def linked_sources(test):
-    sources = [test]
+@dataclass(frozen=True)
+class Sample:
+    """A plan, its inputs and the right outputs. See `samples()` in each `samples/*.py`."""
+
+    plan: object
+    inputs: list
+    outputs: list
+    rtol: float = 1e-4
+    atol: float = 1e-5
+
+
+def linked_sources(*roots):
+    sources = list(roots)
     for source in sources:
         for header in toolchain.included_files(source):
             siblings = (header.with_suffix(".cc"), header.with_suffix(".simd.cc"))
@@ -27,11 +39,16 @@ def linked_sources(test):
 
 def build_test(test, machine=None, compile_flags=(), link_flags=()):
     """The test program, which takes the name of a vector path as its argument."""
+    return build_program(test.stem, linked_sources(test), machine, compile_flags, link_flags)
+
+
+def build_program(name, sources, machine=None, compile_flags=(), link_flags=()):
     machine = machine or platform.machine()
-    units = toolchain.units_of(linked_sources(test), machine, compile_flags)
+    units = toolchain.units_of(sources, machine, compile_flags)
     key = toolchain.digest([*link_flags, *(unit.key() for unit in units)])
 
     def link(out):
-        toolchain.run_compiler(machine, [*link_flags, *toolchain.compile_units(units), "-o", out])
+        objects = toolchain.compile_units(units)
+        toolchain.run_compiler(machine, [*link_flags, *objects, "-pthread", "-o", out])
 
-    return toolchain.cached(f"tests/{test.stem}-{key}", link)
+    return toolchain.cached(f"tests/{name}-{key}", link)

@@ -1,7 +1,8 @@
 """The one encoding that hands a plan to a kernel. `kernels/core/fields.h` reads it.
 
 A plan is a frozen dataclass. Its fields hold None, bools, 64-bit ints, floats, `str`, `bytes`,
-enums, tuples, NumPy arrays and further dataclasses. docs/kernels.md gives the bytes.
+enums, tuples, NumPy arrays, dicts by name, and further dataclasses.
+docs/kernels.md gives the bytes.
 """
 
 import io
@@ -21,7 +22,7 @@ VERSION = 1
 
 _MAGIC = b"opweld plan"
 # In the order of `Type` in kernels/core/tensor.h.
-_DTYPES = [np.dtype(name) for name in ("<f4", "<f8", "<i4", "<i8", "?")]
+_DTYPES = [np.dtype(name) for name in ("<f4", "<f8", "<i4", "<i8", "?", "<f2", "i1")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,18 +113,25 @@ def _pieces(value: Any) -> Iterator[bytes]:
             for size in value.shape:
                 yield from _pieces(size)
             yield value.tobytes()
+        case dict():
+            yield from _record("", value)
         case _ if is_dataclass(value):
-            yield b"r" + _name(type(value).__name__) + _count(len(fields(value)))
-            for field in fields(value):
-                yield _name(field.name)
-                yield from _pieces(getattr(value, field.name))
+            members = {field.name: getattr(value, field.name) for field in fields(value)}
+            yield from _record(type(value).__name__, members)
         case _:
             raise TypeError(f"a plan cannot hold {value!r}")
 
 
+def _record(kind: str, members: dict[str, Any]) -> Iterator[bytes]:
+    yield b"r" + _name(kind) + _count(len(members))
+    for name, value in members.items():
+        yield _name(name)
+        yield from _pieces(value)
+
+
 class _Reader:
     def __init__(self, encoded: bytes, classes: dict[str, Any]) -> None:
-        self._stream, self._classes = io.BytesIO(encoded), classes
+        self._stream, self._classes = io.BytesIO(encoded), {"": dict, **classes}
 
     def value(self) -> Any:
         match tag := self._stream.read(1):

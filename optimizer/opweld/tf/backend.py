@@ -14,6 +14,7 @@ from opweld.tf.graph import opdefs
 from opweld.tf.graph.checkpoint import give_memory_back_when_freed
 from opweld.tf.io.loading import Export, read_export
 from opweld.tf.io.screening import screen
+from opweld.tf.io.upgrading import upgrade_graph_def
 from opweld.tf.model import Model
 from opweld.tf.runtime import SessionRuntime, session_config
 from opweld.tf.sampling.sampler import GraphSampler
@@ -60,6 +61,7 @@ def load_libraries(op_libraries: Sequence[Path]) -> set[str]:
 def _read(source: Source, config: Config) -> Export:
     export = read_export(source, config)
     graph_def = export.meta.graph_def
+    upgrade_graph_def(graph_def)
     functions = graph_def.library.function
     ops = {
         node.op for nodes in (graph_def.node, *(f.node_def for f in functions)) for node in nodes

@@ -9,6 +9,7 @@ import pytest
 from opweld.kernels.toolchain import PATHS, find_compiler
 from tests.support.graphs import export, rewrite
 from tests.support.native import NATIVE_TESTS, build_test
+from tests.support.plan_runner import FAMILIES, build_runner, check_samples, samples_of
 from tests.support.recurrent import Cell, rnn, sequences
 
 pytestmark = pytest.mark.skipif(
@@ -27,6 +28,15 @@ def test_arithmetic_under_qemu(test):
         command = ["qemu-aarch64", "-cpu", "cortex-a53", program, path]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 0, f"{path}: {done.stdout}{done.stderr}"
+
+
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_plans_under_qemu(family):
+    program = build_runner(family, "aarch64", sanitized=False)
+    command = ["qemu-aarch64", "-cpu", "cortex-a53", program]
+    for path in PATHS["aarch64"]:
+        check_samples(command, path, samples_of(family))
 
 
 def test_an_output_carries_both_architectures(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@
 namespace opweld {
 
 // `plans/encoding.py` numbers the types of its arrays in this order.
-enum class Type { float32, float64, int32, int64, boolean, text, other };
+enum class Type { float32, float64, int32, int64, boolean, float16, int8, text, other };
 
 const char* name_of(Type type);
 // Of one element. Zero for `other`.
@@ -23,6 +23,8 @@ template <>
 inline constexpr Type kTypeOf<int64_t> = Type::int64;
 template <>
 inline constexpr Type kTypeOf<bool> = Type::boolean;
+template <>
+inline constexpr Type kTypeOf<int8_t> = Type::int8;
 template <>
 inline constexpr Type kTypeOf<std::string_view> = Type::text;
 

@@ -9,7 +9,8 @@ namespace opweld {
 namespace {
 
 // In the order of `Type`.
-constexpr TF_DataType kTypes[] = {TF_FLOAT, TF_DOUBLE, TF_INT32, TF_INT64, TF_BOOL, TF_STRING};
+constexpr TF_DataType kTypes[] = {TF_FLOAT, TF_DOUBLE, TF_INT32, TF_INT64,
+                                  TF_BOOL,  TF_HALF,   TF_INT8,  TF_STRING};
 
 Type type_of(TF_DataType type) {
   int position = 0;

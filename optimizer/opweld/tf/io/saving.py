@@ -12,10 +12,21 @@ from opweld.backend import Source
 from opweld.tf.graph.checkpoint import CheckpointWriter, Stored
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.protos import write_graph
+from opweld.tf.io.in_place import read_in_place
 from opweld.tf.io.loading import Export
+
+# These describe the original's graph, its Python objects, or an earlier run of ours.
+_OUTDATED = {"saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb"}
+_OUTDATED |= {"report.json", "report.html"}
+# A larger file in the root is no setting, but something like another copy of the model.
+_LARGEST_ROOT_FILE_BYTES = 16 << 20
 
 
 def save(graph: Graph, export: Export, checkpoints: CheckpointWriter, folder: Path) -> Source:
+    functions: dict[str, Graph] = {}
+    functions.update({name: body.copy(functions) for name, body in graph.functions.items()})
+    graph = graph.copy(functions)
+    read_in_place(graph)
     if export.folder is None:
         graph_def = write_graph(graph)
         graph_def.versions.CopyFrom(export.meta.graph_def.versions)
@@ -27,7 +38,6 @@ def save(graph: Graph, export: Export, checkpoints: CheckpointWriter, folder: Pa
     (folder / "variables").mkdir(parents=True)
     saved = SavedModel(saved_model_schema_version=1)
     meta = saved.meta_graphs.add()
-    graph = graph.copy(graph.functions)
     if entries := _add_restore_ops(graph, meta):
         checkpoints.write(entries, folder / "variables")
     meta.graph_def.CopyFrom(write_graph(graph))
@@ -35,7 +45,17 @@ def save(graph: Graph, export: Export, checkpoints: CheckpointWriter, folder: Pa
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
     for name in ("assets", "assets.extra"):
         _copy_files(export.folder / name, folder / name)
+    for file in filter(_is_setting, export.folder.iterdir()):
+        shutil.copyfile(file, folder / file.name)
     return Source("saved_model", folder)
+
+
+def _is_setting(file: Path) -> bool:
+    """Whether a server may read this file of the model's root, as it does batching_params.pbtxt."""
+    if file.name in _OUTDATED or file.name.startswith(".") or not file.is_file():
+        return False
+    inside = file.resolve().is_relative_to(file.parent.resolve())
+    return inside and file.stat().st_size <= _LARGEST_ROOT_FILE_BYTES
 
 
 def _describe(meta: Any, export: Export) -> None:

@@ -30,7 +30,7 @@ def mark_read_only(graph: Graph) -> None:
     for node in graph.find(*VARIABLE_OPS):
         shape = node.attr("shape")
         if node.restore and shape is not None and None not in shape:
-            node.read_only = all(_only_reads(*use) for use in _final_uses(node[0]))
+            node.read_only = all(_only_reads(*use) for use in final_uses(node[0]))
 
 
 def freeze_small_variables(graph: Graph) -> int:
@@ -60,7 +60,7 @@ def _passed_on(user: Node, position: int) -> list[Tensor] | None:
     return [*arguments, user[at]] if user.op in WHILES else arguments
 
 
-def _final_uses(variable: Tensor) -> Iterator[_Use]:
+def final_uses(variable: Tensor) -> Iterator[_Use]:
     """Every use of a variable, followed through control flow and into functions."""
     pending, seen = [variable], {variable}
     loop_bodies: set[Graph] = set()
@@ -108,7 +108,7 @@ def _can_freeze(weight: Weight) -> bool:
         return False
     return not weight.is_handle or all(
         user.op in _HARMLESS_USES and not ("batch_dims" in user.attrs and user.attr("batch_dims"))
-        for user, _ in _final_uses(weight.source)
+        for user, _ in final_uses(weight.source)
     )
 
 

@@ -1,0 +1,56 @@
+"""Respells the ops of earlier releases as today's, in models and in recipes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from opweld.errors import ModelError
+from opweld.plans.encoding import Plan, encode
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node
+from opweld.tf.graph.protos import read_graph, write_graph
+from opweld.tf.io.in_place import read_in_place
+
+# From an op's attributes, and its inputs' `_ranks`, to a plan with the same inputs and outputs.
+UPGRADES: dict[str, Callable[[Mapping[str, Any]], Plan]] = {}
+
+
+def upgrade(graph: Graph) -> None:
+    for node in [node for node in graph.nodes.values() if node.op in UPGRADES]:
+        plan = _plan_of(node)
+        attrs = {
+            "plan": encode(plan),
+            "Tinputs": [tensor.dtype for tensor in node.inputs],
+            "Toutputs": list(node.dtypes),
+        }
+        graph.respell(node, plan.op, {k: opdefs.encode(plan.op, k, v) for k, v in attrs.items()})
+
+
+def upgrade_graph_def(graph_def: Any) -> None:
+    bodies = (graph_def.node, *(function.node_def for function in graph_def.library.function))
+    if not any(node.op in UPGRADES for body in bodies for node in body):
+        return
+    graph = read_graph(graph_def)
+    graph.pinned = list(graph.nodes.values())
+    for body in (graph, *graph.functions.values()):
+        upgrade(body)
+    read_in_place(graph)
+    upgraded = write_graph(graph)
+    upgraded.versions.CopyFrom(graph_def.versions)
+    graph_def.CopyFrom(upgraded)
+
+
+def _plan_of(node: Node) -> Plan:
+    attrs = {name: _plain(node.attr(name)) for name in node.attrs}
+    try:
+        return UPGRADES[node.op]({**attrs, "_ranks": [tensor.rank for tensor in node.inputs]})
+    except (ValueError, LookupError, TypeError, StopIteration, ArithmeticError) as error:
+        raise ModelError(f"the {node.op} named {node.name!r} is damaged: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.name if isinstance(value, tf.DType) else value
