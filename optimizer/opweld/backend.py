@@ -46,6 +46,12 @@ class TensorSpec:
     # An input with a default value, which a request may leave out.
     optional: bool = False
 
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(size in (None, n) for size, n in pairs)
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -74,6 +80,8 @@ class Sample:
     feeds: Arrays
     origin: Literal["requests", "warmup", "generated"]
     probe: Probe | None = None
+    # Its rows are those of another sample, so it is no further evidence.
+    is_resized: bool = False
 
 
 @dataclass(frozen=True)

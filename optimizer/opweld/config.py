@@ -68,6 +68,9 @@ class Config(StrictModel):
     threads: int = Field(
         default=1, ge=0, le=1024, description="Threads per request; 0 is the runtime's default."
     )
+    clients: int = Field(
+        default=1, ge=1, le=256, description="Requests in flight while timing and searching."
+    )
     search_seconds: float = Field(
         default=20, ge=0, le=3600, description="Time budget for trying alternative sets of passes."
     )

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from opweld.cli import options
-from opweld.cli.terminal import command, say, table
+from opweld.cli.terminal import command, say, table, time_limit
 from opweld.pipeline.output import protect_inputs
 from opweld.report import Report, text
+from opweld.report.schema import Benchmark
 
 _STAGES = {
     "load": "Loading the model",
@@ -42,6 +43,19 @@ def optimize(
     benchmark: Annotated[
         bool | None, typer.Option(help="Time the result, and let the timings choose the passes.")
     ] = None,
+    clients: Annotated[
+        int | None, typer.Option(help="Time and search with this many concurrent requests.")
+    ] = None,
+    seconds: Annotated[
+        int,
+        typer.Option(
+            "--time-limit",
+            envvar="OPWELD_JOB_SECONDS",
+            min=0,
+            max=10**6,
+            help="Fail after this many seconds; 0 for never.",
+        ),
+    ] = 3600,
     force: Annotated[bool, typer.Option("--force", help="Replace a folder in use.")] = False,
     annc_in: Annotated[
         Path | None,
@@ -63,14 +77,16 @@ def optimize(
     else:
         raise typer.BadParameter("expected one model and a folder: opweld optimize MODEL -o OUT")
     with command():
-        settings = options.build_config(config, target, passes, outputs, benchmark)
+        settings = options.build_config(config, target, passes, outputs, benchmark, clients)
         protect_inputs(out, [config] if config else [])
         # Imported here so that --help needs no NumPy.
         from opweld.pipeline.job import Job, run
 
         extras = requests, recipe or (), op_library or ()
         job = Job(model, out, settings, *extras, force=force, bare=annc_out is not None)
-        _summarize(run(job, _progress()), out)
+        with time_limit(seconds):
+            report = run(job, _progress())
+        _summarize(report, out)
 
 
 def _progress() -> Callable[[str], None]:
@@ -87,17 +103,10 @@ def _summarize(report: Report, out: Path) -> None:
             say(f"  {entry.name}: {text.pass_outcome(entry)}")
     say(text.verdict(report), "green" if report.verification.status == "equal" else "yellow")
     if report.benchmark:
-        rows = [
-            (
-                timing.label,
-                text.duration(timing.original.p50_us),
-                text.duration(timing.optimized.p50_us),
-                text.factor(timing.speedup),
-                f"{text.factor(timing.speedup_low)} to {text.factor(timing.speedup_high)}",
-            )
-            for timing in report.benchmark.timings
-        ]
-        table(["p50", "Original", "Result", "Speed-up", "Spread"], rows)
+        _show_timings(report.benchmark)
+    table(["", "Original", "Result"], text.costs(report))
+    for spot in report.benchmark.hotspots if report.benchmark else ():
+        say(f"{text.hotspot_title(spot)}. {spot.reason} {spot.advice}")
     for note in report.notes:
         say(f"Note: {note}")
     for warning in report.warnings:
@@ -106,4 +115,23 @@ def _summarize(report: Report, out: Path) -> None:
     for library in report.libraries:
         if Path(library).parent.name == report.environment.arch:
             say(f"Needs:  {out / library}")
+    if report.search:
+        say(f"Passes: {','.join(report.chosen_passes)}")
     say(f"Report: {out / 'report.html'}")
+
+
+def _show_timings(benchmark: Benchmark) -> None:
+    headers = ["p50", "Original", "Result", "Speed-up", "Spread"]
+    rows = []
+    for label, timing in text.labelled_timings(benchmark):
+        both = timing.original, timing.optimized
+        spread = f"{text.factor(timing.speedup_low)} to {text.factor(timing.speedup_high)}"
+        row = [label, *(text.duration(one.p50_us) for one in both), text.speedup(timing), spread]
+        if benchmark.clients > 1:
+            row.append(" to ".join(text.duration(one.p99_us) for one in both))
+            row.append(" to ".join(f"{one.per_second:,.0f}" for one in both))
+        rows.append(row)
+    table(headers + ["p99", "Requests/s"] * (benchmark.clients > 1), rows)
+    say(text.conditions(benchmark), "dim")
+    for recipe in benchmark.recipes:
+        say(text.recipe_effect(recipe))

@@ -37,9 +37,10 @@ def build_config(
     passes: list[str] | None = None,
     outputs: list[str] | None = None,
     benchmark: bool | None = None,
+    clients: int | None = None,
 ) -> Config:
     base = _read(file) if file else Config()
-    overrides: dict[str, Any] = {"target": target, "benchmark": benchmark}
+    overrides: dict[str, Any] = {"target": target, "benchmark": benchmark, "clients": clients}
     if outputs:
         overrides["outputs"] = _split(outputs)
     if passes:

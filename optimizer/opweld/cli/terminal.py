@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opweld.errors import OpweldError
+from opweld.errors import LimitError, OpweldError
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -45,6 +45,22 @@ def cleanup_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    """Zero is no limit."""
+
+    def expire(number: int, frame: object) -> None:
+        raise LimitError(f"the job reached its time limit of {seconds} s (--time-limit)")
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
 
 
 @contextmanager

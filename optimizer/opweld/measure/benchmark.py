@@ -9,11 +9,11 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from opweld.backend import Sample, Source
+from opweld.backend import OpProfile, Sample, Source
 from opweld.measure.runner import RunError, Runner
 from opweld.measure.timing import Race, latency
 from opweld.measure.workload import Workload
-from opweld.report.schema import Environment, OpTime, Profile, Timing
+from opweld.report.schema import Environment, Footprint, OpTime, Timing
 
 _UNDISTURBED_SHARE = 0.8
 
@@ -23,7 +23,8 @@ def race(
 ) -> list[Race]:
     """One race for each batch size, of about `seconds`."""
     pair = [baseline, contender]
-    return [Race(*runner.time(pair, sample, seconds)) for sample in workload.samples.values()]
+    bursts = (runner.time(pair, sample, seconds) for sample in workload.samples.values())
+    return [Race(first, second, runner.config.clients) for first, second in bursts]
 
 
 def was_disturbed(runner: Runner) -> bool:
@@ -35,8 +36,8 @@ def timings(workload: Workload, races: Sequence[Race]) -> list[Timing]:
     return [
         Timing(
             batch=batch,
-            original=latency(result.baseline),
-            optimized=latency(result.contender),
+            original=latency(result.baseline, result.clients),
+            optimized=latency(result.contender, result.clients),
             speedup=result.speedup,
             speedup_low=min(result.quartiles[0], result.speedup),
             speedup_high=max(result.quartiles[1], result.speedup),
@@ -45,26 +46,21 @@ def timings(workload: Workload, races: Sequence[Race]) -> list[Timing]:
     ]
 
 
-def profiles(runner: Runner, workload: Workload, original: Source, result: Source) -> list[Profile]:
-    """At the two smallest batch sizes, which show the overhead and the arithmetic."""
-    return [
-        Profile(
-            batch=batch,
-            original=_op_times(runner, original, sample),
-            optimized=_op_times(runner, result, sample),
-        )
-        for batch, sample in list(workload.samples.items())[:2]
-    ]
-
-
-def _op_times(runner: Runner, source: Source, sample: Sample) -> list[OpTime]:
+def profile(runner: Runner, source: Source, sample: Sample) -> list[OpProfile]:
     try:
-        ops = runner.profile(source, sample)
+        return sorted(runner.profile(source, sample), key=lambda op: -op.microseconds)
     except RunError:
         # A verified result is worth more than its profile.
         return []
-    slowest_first = sorted(ops, key=lambda op: -op.microseconds)
-    return [OpTime(op=op.op, count=op.count, microseconds=op.microseconds) for op in slowest_first]
+
+
+def op_times(ops: Sequence[OpProfile]) -> list[OpTime]:
+    return [OpTime(op=op.op, count=op.count, microseconds=op.microseconds) for op in ops]
+
+
+def footprint(runner: Runner, source: Source, sample: Sample) -> Footprint:
+    memory, loading, first = runner.footprint(source, sample)
+    return Footprint(memory_bytes=memory, load_seconds=loading, first_request_seconds=first)
 
 
 def environment(versions: Mapping[str, str]) -> Environment:

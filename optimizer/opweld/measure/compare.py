@@ -20,6 +20,11 @@ def dtype_name(array: NDArray[Any]) -> str:
     return "string" if array.dtype.kind in "OSU" else array.dtype.name
 
 
+def is_float(array: NDArray[Any]) -> bool:
+    # By name, since bfloat16 and the 8-bit floats are not of NumPy's float kind.
+    return "float" in array.dtype.name or array.dtype.kind == "c"
+
+
 def compare_layout(want: NDArray[Any], got: NDArray[Any]) -> Difference:
     wanted, found = (f"{dtype_name(array)}{list(array.shape)}" for array in (want, got))
     return Difference(problem=None if wanted == found else f"is {found} instead of {wanted}")
@@ -29,8 +34,7 @@ def compare(want: NDArray[Any], got: NDArray[Any], rtol: float, atol: float) -> 
     """Floats within the tolerances, with NaN and infinities in the same places; else exactly."""
     if (layout := compare_layout(want, got)).problem:
         return layout
-    # By name, since bfloat16 and the 8-bit floats are not of NumPy's float kind.
-    if "float" in want.dtype.name or want.dtype.kind == "c":
+    if is_float(want):
         wide = np.complex128 if want.dtype.kind == "c" else np.float64
         with np.errstate(all="ignore"):
             return _compare_floats(want.astype(wide).ravel(), got.astype(wide).ravel(), rtol, atol)

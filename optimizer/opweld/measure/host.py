@@ -18,7 +18,7 @@ from typing import cast
 from opweld.backend import Arrays, Backend, OpProfile, RejectedError, Runtime, Source, backend_of
 from opweld.config import Config
 from opweld.errors import OpweldError
-from opweld.measure.memory import release_freed_memory
+from opweld.measure.memory import release_freed_memory, resident_bytes
 from opweld.measure.timing import Bursts, alternate
 from opweld.passes import Format
 
@@ -44,12 +44,27 @@ class Host:
         except RejectedError as error:
             return str(error)
 
+    def footprint(
+        self,
+        source: Source,
+        config: Config,
+        op_libraries: Sequence[Path],
+        signature: str,
+        feeds: Arrays,
+    ) -> tuple[int, float, float]:
+        before, start = resident_bytes(), time.perf_counter()
+        self._loaded[source] = self._backend.serve(source, config, op_libraries)
+        loaded = time.perf_counter()
+        self.run(source, signature, feeds)
+        answered = time.perf_counter()
+        return max(resident_bytes() - before, 0), loaded - start, answered - loaded
+
     def time(
-        self, sources: Sequence[Source], signature: str, feeds: Arrays, seconds: float
+        self, sources: Sequence[Source], signature: str, feeds: Arrays, seconds: float, clients: int
     ) -> tuple[list[Bursts], float]:
         calls = [self._loaded[source].caller(signature, feeds) for source in sources]
         cpu, wall = time.process_time(), time.perf_counter()
-        bursts = alternate(calls, seconds)
+        bursts = alternate(calls, seconds, clients=clients)
         return bursts, (time.process_time() - cpu) / (time.perf_counter() - wall)
 
     def profile(self, source: Source, signature: str, feeds: Arrays) -> list[OpProfile]:

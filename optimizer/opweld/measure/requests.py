@@ -3,7 +3,8 @@
 import base64
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -55,17 +56,28 @@ def _skip_space(text: str, position: int) -> int:
     return space.end() if space else position
 
 
-def decode_bodies(bodies: list[Any], signatures: Mapping[str, Signature]) -> list[Sample]:
+def decode_bodies(
+    bodies: list[Any], signatures: Mapping[str, Signature], ignored: set[str] | None = None
+) -> list[Sample]:
+    """Adds to `ignored` the keys that are no input of their request's signature."""
     samples = []
     for number, body in enumerate(bodies, 1):
         try:
-            samples.append(_decode(body, signatures))
+            samples.append(_decode(body, signatures, set() if ignored is None else ignored))
         except (ValueError, RecursionError) as error:
             raise RequestsError(f"request {number}: {error}") from None
     return samples
 
 
-def _decode(body: Any, signatures: Mapping[str, Signature]) -> Sample:
+def ignored_keys_warning(where: str, keys: Collection[str]) -> str:
+    listed = ", ".join(f"{key!r:.60}" for key in sorted(keys)[:10]) + ", ..." * (len(keys) > 10)
+    return (
+        f"Requests in {where} have keys that their signature lacks, which were ignored: {listed}. "
+        "A server may refuse such requests, for the original as for the result."
+    )
+
+
+def _decode(body: Any, signatures: Mapping[str, Signature], ignored: set[str]) -> Sample:
     forms = [form for form in _FORMS if form in body] if isinstance(body, dict) else []
     if len(forms) != 1:
         raise ValueError('expected an object with one of "inputs", "instances" and "examples"')
@@ -77,7 +89,7 @@ def _decode(body: Any, signatures: Mapping[str, Signature]) -> Sample:
         value = _columns(value)
     elif forms == ["examples"]:
         value = _serialized_examples(value, body.get("context", {}))
-    return Sample(name, _feeds(value, signatures[name].inputs), "requests")
+    return Sample(name, _feeds(value, signatures[name].inputs, ignored), "requests")
 
 
 def _signature_name(given: Any, signatures: Mapping[str, Signature]) -> str:
@@ -129,15 +141,18 @@ def _fill(feature: Any, key: str, values: list[Any]) -> None:
         raise ValueError(f"feature {key!r}: {error}") from None
 
 
-def _feeds(value: Any, inputs: Mapping[str, TensorSpec]) -> Arrays:
+def _feeds(value: Any, inputs: Mapping[str, TensorSpec], ignored: set[str]) -> Arrays:
     required = [key for key, spec in inputs.items() if not spec.optional]
     if not _is_named(value):
         if len(only := required or list(inputs)) != 1:
             raise ValueError(f"the signature has {len(only)} inputs, so each must be named")
         value = {only[0]: value}
-    feeds = {}
+    feeds, extra = {}, []
     for given, data in value.items():
-        key = _input_key(given, inputs)
+        spellings = (given, f"{given}:0", given.removesuffix(":0"))
+        if (key := next((key for key in spellings if key in inputs), None)) is None:
+            extra.append(given)
+            continue
         if key in feeds:
             raise ValueError(f"input {key!r} is given twice")
         try:
@@ -145,15 +160,11 @@ def _feeds(value: Any, inputs: Mapping[str, TensorSpec]) -> Arrays:
         except (ValueError, OverflowError) as error:
             raise ValueError(f"input {key!r}: {error}") from None
     if missing := [key for key in required if key not in feeds]:
-        raise ValueError(f"missing inputs: {', '.join(map(repr, missing))}")
+        typos = [given for given in extra if get_close_matches(given[:200], missing)] or extra
+        hint = f" ({unknown('input', typos[0], inputs)})" if typos else ""
+        raise ValueError(f"missing inputs: {', '.join(map(repr, missing))}{hint}")
+    ignored.update(extra)
     return feeds
-
-
-def _input_key(given: str, inputs: Mapping[str, TensorSpec]) -> str:
-    for key in (given, f"{given}:0", given.removesuffix(":0")):
-        if key in inputs:
-            return key
-    raise ValueError(unknown("input", given, inputs))
 
 
 def _array(data: Any, dtype: str) -> NDArray[Any]:

@@ -25,6 +25,10 @@ class RunError(Exception):
     """A model did not load, crashed the runtime, or ran out of time."""
 
 
+class OutOfTimeError(RunError):
+    pass
+
+
 class _Process:
     # Not multiprocessing's spawn, which would run the user's script again.
     def __init__(self, model_format: Format, log: Path) -> None:
@@ -43,7 +47,7 @@ class _Process:
             self._commands.send((method, arguments))
             if not self._answers.poll(timeout):
                 self.stop()
-                raise RunError("it ran out of time")
+                raise OutOfTimeError("it ran out of time")
             result, failure = self._answers.recv()
         except (EOFError, OSError):
             raise RunError(self._cause_of_death()) from None
@@ -92,7 +96,7 @@ class Runner:
         capacity: int = 3,
     ) -> None:
         self._format, self._log = model_format, scratch / "runtime.log"
-        self._config, self._op_libraries = config, op_libraries
+        self.config, self._op_libraries = config, op_libraries
         self._capacity = capacity
         self._deadline = math.inf
         # For each timing, the CPU time that it got over the time that it took.
@@ -113,7 +117,8 @@ class Runner:
     def time(self, sources: Sequence[Source], sample: Sample, seconds: float) -> list[Bursts]:
         for source in sorted(sources, key=lambda source: source not in self._loaded):
             self.load(source)
-        bursts, share = self._call("time", sources, sample.signature, sample.feeds, seconds)
+        arguments = sample.signature, sample.feeds, seconds, self.config.clients
+        bursts, share = self._call("time", sources, *arguments)
         self.cpu_shares.append(share)
         return cast(list[Bursts], bursts)
 
@@ -121,14 +126,26 @@ class Runner:
         self.load(source)
         return cast(list[OpProfile], self._call("profile", source, sample.signature, sample.feeds))
 
-    def load(self, source: Source) -> None:
+    def footprint(self, source: Source, sample: Sample) -> tuple[int, float, float]:
+        """Loads the model anew, for its memory, its load time and its first request's time."""
+        self.unload(source)
+        self._make_room()
+        arguments = self.config, self._op_libraries, sample.signature, sample.feeds
+        measured = self._call("footprint", source, *arguments)
+        self._loaded.append(source)
+        return cast(tuple[int, float, float], measured)
+
+    def load(self, source: Source, config: Config | None = None) -> None:
         if source in self._loaded:
             self._loaded.remove(source)
         else:
-            while len(self._loaded) >= self._capacity:
-                self.unload(self._loaded[0])
-            self._call("load", source, self._config, self._op_libraries)
+            self._make_room()
+            self._call("load", source, config or self.config, self._op_libraries)
         self._loaded.append(source)
+
+    def _make_room(self) -> None:
+        while len(self._loaded) >= self._capacity:
+            self.unload(self._loaded[0])
 
     def unload(self, source: Source) -> None:
         if source in self._loaded:
@@ -141,6 +158,12 @@ class Runner:
         self._process.stop()
         self._loaded.clear()
         self._process = _Process(self._format, self._log)
+
+    def use_threads(self, threads: int) -> None:
+        """Takes a new process, since a runtime sizes its thread pools once."""
+        if threads != self.config.threads:
+            self.config = self.config.model_copy(update={"threads": threads})
+            self.restart()
 
     def close(self) -> None:
         self._process.stop()

@@ -1,181 +1,282 @@
 """Holds a result to the original: each sample gives equal outputs, or both models refuse it."""
 
 import re
-import time
-from collections import Counter
-from collections.abc import Sequence
-from functools import cache
-from typing import Literal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opweld.backend import Arrays, Model, Sample, Source
 from opweld.config import Config
-from opweld.errors import ModelError
+from opweld.measure import leeway
 from opweld.measure.compare import Difference, compare, compare_layout, dtype_name
-from opweld.measure.runner import Outcome, RunError, Runner
+from opweld.measure.reference import Answer, Reference
+from opweld.measure.runner import Outcome, RunError
 from opweld.report.schema import OutputCheck, SignatureCheck, Verification
+from opweld.report.text import brief, counted
 
-_NO_KERNEL = re.compile(
-    "No OpKernel was registered|No registered '.*' OpKernel|Op type not registered|NOT_IMPLEMENTED"
-)
-_MOST_CRASHES = 3
+_FEWEST_SAMPLES = 4
+# Chance can make the original repeat itself this often, or the result miss it, but not both.
+_REPEATS = 24
+_UNINITIALIZED = re.compile("not initialized|uninitialized", re.IGNORECASE)
 _ORIGINS = {
     "requests": "one of your requests",
     "warmup": "a warm-up request",
     "generated": "a generated request",
 }
 
+_Compared = Literal["values", "shape", "rank"]
+
 
 class MismatchError(Exception):
     """A result does not behave as the original does."""
 
 
-class Reference:
-    """What the original answered. Order matters, since a request may change a model's state."""
+@dataclass
+class _Tally:
+    """What one signature's samples showed."""
 
-    def __init__(self, runner: Runner, source: Source, model: Model, config: Config) -> None:
-        self.source = source
-        self.crashes: list[str] = []
-        self._runner, self._config = runner, config
+    ran: Counter[str] = field(default_factory=Counter)
+    refusals: list[str] = field(default_factory=list)
+    probes: int = 0
+    stricter_on: list[str] = field(default_factory=list)
+    outputs: dict[str, OutputCheck] = field(default_factory=dict)
+
+
+class Verifier:
+    def __init__(self, reference: Reference, model: Model, config: Config) -> None:
+        self._reference, self._runner = reference, reference.runner
+        self._tolerances = config.rtol, config.atol
+        self._signatures, self._target = model.signatures, config.target
         self._random = {name: model.random_outputs(name) for name in model.signatures}
-        self._answers: list[tuple[Sample, Outcome]] = []
-        self._seconds = 0.0
-        self._varying_in_size = cache(self._find_varying_in_size)
-
-    def record(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Runs more samples on the original, and returns those that it accepts."""
-        start, known = time.monotonic(), len(self._answers)
-        try:
-            self._runner.load(self.source)
-            for sample in samples:
-                self._record(sample)
-        except RunError as error:
-            raise ModelError(f"The original does not run: {error}") from None
-        self._seconds += time.monotonic() - start
-        return [sample for sample, outcome in self._answers[known:] if not isinstance(outcome, str)]
-
-    def _record(self, sample: Sample) -> None:
-        try:
-            [outcome] = self._runner.run(self.source, [sample])
-        except RunError as error:
-            # Some kernels abort on input that no real client sends, which is no fault of the model.
-            self.crashes.append(brief(str(error)))
-            if sample.origin != "generated" or len(self.crashes) > _MOST_CRASHES:
-                raise
-            self._runner.run_fresh(self.source, [earlier for earlier, _ in self._answers])
-        else:
-            self._answers.append((sample, outcome))
-
-    def require_running(self) -> None:
-        """Some runtimes report an op with no kernel only when a request reaches it."""
-        refusals = [outcome for _, outcome in self._answers if isinstance(outcome, str)]
-        causes = [*self.crashes, *filter(_NO_KERNEL.search, refusals)]
-        if causes and len(refusals) == len(self._answers):
-            raise ModelError(f"The original does not run: {brief(causes[0])}")
-
-    def refused_requests(self) -> dict[int, str]:
-        """The user's own requests that the original refused, by their number in the file."""
-        own = [outcome for sample, outcome in self._answers if sample.origin == "requests"]
-        return {n: brief(outcome) for n, outcome in enumerate(own, 1) if isinstance(outcome, str)}
+        self._has_top_k = any("TopK" in op for op in model.op_counts())
+        self._rankings = cache(self._find_rankings)
 
     def verify(self, result: Source) -> Verification:
         """Raises `MismatchError` at the first difference."""
+        tallies: dict[str, _Tally] = defaultdict(_Tally)
+        # Generous, since a first call may compile; it only has to end an endless loop.
+        with self._runner.time_limit(300 + 50 * self._reference.seconds):
+            for answer, got in self._replay(result):
+                sample = answer.sample
+                problem = self._judge(answer, got, result, tallies[sample.signature])
+                if problem and not self._is_excused(sample):
+                    raise MismatchError(f"on {_describe(sample)}, {problem}")
+        checks = [_conclude(name, tallies[name]) for name in self._random]
+        rtol, atol = self._tolerances
+        status = _overall({check.status for check in checks})
+        return Verification(status=status, rtol=rtol, atol=atol, signatures=checks)
+
+    def _is_excused(self, sample: Sample) -> bool:
+        return sample.origin == "generated" and self._reference.excuses(sample)
+
+    def _replay(self, result: Source) -> list[tuple[Answer, Outcome]]:
+        """All at once, since judging repeats requests, which may change the result's state."""
+        pairs, where = [], ""
         try:
-            # Generous, since a first call may compile; it only has to end an endless loop.
-            with self._runner.time_limit(300 + 50 * self._seconds):
-                outcomes = self._runner.run_fresh(result, [sample for sample, _ in self._answers])
+            self._runner.run_fresh(result, [])
+            for answer in self._reference.answers:
+                where = f"on {_describe(answer.sample)}, "
+                pairs.append((answer, self._runner.run(result, [answer.sample])[0]))
         except RunError as error:
-            raise MismatchError(f"the result does not run: {brief(str(error))}") from None
-        checks = [self._check_signature(name, outcomes) for name in self._random]
-        return Verification(
-            status=_overall({check.status for check in checks}),
-            rtol=self._config.rtol,
-            atol=self._config.atol,
-            signatures=checks,
-        )
+            raise MismatchError(f"{where}the result does not run: {brief(str(error))}") from None
+        return pairs
 
-    def _check_signature(self, name: str, outcomes: Sequence[Outcome]) -> SignatureCheck:
-        outputs: dict[str, OutputCheck] = {}
-        ran: Counter[str] = Counter()
-        refusals = []
-        for (sample, want), got in zip(self._answers, outcomes, strict=True):
-            if sample.signature != name:
-                continue
-            if problem := self._compare(name, want, got, outputs):
-                raise MismatchError(f"on {_ORIGINS[sample.origin]} to {name!r}, {problem}")
-            if isinstance(want, str):
-                refusals.append(want)
-            else:
-                ran[sample.origin] += 1
-        check = SignatureCheck(
-            name=name,
-            status="equal",
-            samples=ran,
-            rejected=len(refusals),
-            outputs=list(outputs.values()),
-        )
-        if not ran:
-            check.status = "unverified"
-            check.reason = "no sample could run" + (f": {brief(refusals[0])}" if refusals else "")
-        elif random := [f"{o.name} ({o.random_op})" for o in check.outputs if o.random_op]:
-            check.status = "partial"
-            check.reason = f"only dtype and shape were compared for random {', '.join(random)}"
-        return check
-
-    def _compare(
-        self, signature: str, want: Outcome, got: Outcome, outputs: dict[str, OutputCheck]
-    ) -> str | None:
+    def _judge(self, answer: Answer, got: Outcome, result: Source, tally: _Tally) -> str | None:
+        sample, want = answer.sample, answer.outcome
+        checks: list[OutputCheck] = []
         if isinstance(want, str):
-            if isinstance(got, str):
-                return None
-            return f"the result accepts what the original refuses ({brief(want)})"
-        if isinstance(got, str):
-            return f"the result refuses what the original accepts ({brief(got)})"
-        if want.keys() != got.keys():
+            # Some kernels refuse a request of no rows, to which no rows are no wrong answer.
+            if not isinstance(got, str) and not (sample.probe and _is_empty(sample.feeds, got)):
+                return f"the result accepts what the original refuses ({brief(want)})"
+        elif isinstance(got, str):
+            if not (sample.probe and (broken := self._broken_shapes(sample, want))):
+                return f"the result refuses what the original accepts ({brief(got)})"
+            tally.stricter_on += [key for key in broken if key not in tally.stricter_on]
+        elif want.keys() != got.keys():
             return f"the outputs are {sorted(got)} instead of {sorted(want)}"
-        return self._compare_outputs(signature, want, got, outputs)
-
-    def _compare_outputs(
-        self, signature: str, want: Arrays, got: Arrays, outputs: dict[str, OutputCheck]
-    ) -> str | None:
-        for key in want:
-            wanted, found = np.asarray(want[key]), np.asarray(got[key])
-            if random_op := self._random[signature].get(key):
-                difference = compare_layout(wanted, found)
-                alike = (dtype_name(wanted), wanted.ndim) == (dtype_name(found), found.ndim)
-                if difference.problem and alike and key in self._varying_in_size(signature):
-                    difference = Difference()
-            else:
-                difference = compare(wanted, found, self._config.rtol, self._config.atol)
-            if difference.problem:
-                return f"output {key!r} {difference.problem}"
-            blank = OutputCheck(name=key, dtype=dtype_name(wanted), random_op=random_op)
-            check = outputs.setdefault(key, blank)
-            check.max_abs_error = max(check.max_abs_error, difference.absolute)
-            check.max_rel_error = max(check.max_rel_error, difference.relative)
+        else:
+            for key in want:
+                difference = self._compare(sample, key, want, got[key])
+                check = OutputCheck(name=key, dtype=dtype_name(want[key]))
+                random_op = self._random[sample.signature].get(key)
+                if difference.problem and random_op:
+                    check.compared = self._comparable(sample, key, want[key], got[key], result)
+                if check.compared != "values":
+                    check.random_op, check.random_samples = random_op, 1
+                elif difference.problem:
+                    return f"output {key!r} {difference.problem}"
+                else:
+                    check.max_abs_error = difference.absolute
+                    check.max_rel_error = difference.relative
+                checks.append(check)
+        _count(tally, answer, checks)
         return None
 
-    def _find_varying_in_size(self, signature: str) -> set[str]:
-        """The outputs whose shape the original does not repeat, such as a sampled waveform."""
-        answers = [pair for pair in self._answers if pair[0].signature == signature]
-        again = self._runner.run(self.source, [sample for sample, _ in answers])
-        return {
-            key
-            for (_, first), second in zip(answers, again, strict=True)
-            if not isinstance(first, str) and not isinstance(second, str)
-            for key in first
-            if np.shape(first[key]) != np.shape(second[key])
-        }
+    def _broken_shapes(self, sample: Sample, want: Arrays) -> list[str]:
+        """The inputs that contradict the signature, which a result need not answer.
+
+        Clients do send [B] for [B, 1] and the reverse. Where the original takes that for the same
+        request, so must a native result. Other targets have only ops that cannot always do so.
+        """
+        specs, mended = self._signatures[sample.signature].inputs, {}
+        broken = [key for key, array in sample.feeds.items() if not specs[key].fits(array.shape)]
+        if self._target != "native":
+            return broken
+        for key in broken:
+            shape = sample.feeds[key].shape
+            spellings = [(*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape]
+            if (meant := next(filter(specs[key].fits, spellings), None)) is None:
+                return broken
+            mended[key] = sample.feeds[key].reshape(meant)
+        ask = partial(self._ask, self._reference.source, sample, feeds=sample.feeds | mended)
+        alike = all((got := ask(key)) is not None and got.size == want[key].size for key in want)
+        return [] if alike else broken
+
+    def _compare(self, sample: Sample, key: str, outputs: Arrays, got: NDArray[Any]) -> Difference:
+        want = outputs[key]
+        difference = compare(want, got, *self._tolerances)
+        if not difference.problem or compare_layout(want, got).problem:
+            return difference
+        for allowed in self._leeway(sample, key, outputs, got):
+            got = np.where(allowed, want, got)
+            difference = compare(want, got, *self._tolerances)
+            if not difference.problem:
+                break
+        return difference
+
+    def _leeway(
+        self, sample: Sample, key: str, outputs: Arrays, got: NDArray[Any]
+    ) -> Iterator[NDArray[Any]]:
+        want, (rtol, atol) = outputs[key], self._tolerances
+        rankings = self._rankings(sample.signature)
+        for scores in () if key in rankings else rankings:
+            yield leeway.swapped_ties(want, got, outputs[scores], rtol, atol)
+        if not (probe := sample.probe):
+            return
+        if probe.may_overflow:
+            yield leeway.overflowed(want, got)
+        # A malformed request can make a kernel read stray memory, so it is repeated as well.
+        groups = [[sample.feeds] * 2, probe.nearby()]
+        ask = partial(self._ask, self._reference.source, sample, key)
+        answers = [[a for feeds in group if (a := ask(feeds)) is not None] for group in groups]
+        yield leeway.within_noise(want, got, [[want, *answers[0]], answers[1]])
+
+    def _ask(self, source: Source, sample: Sample, key: str, feeds: Arrays) -> NDArray[Any] | None:
+        try:
+            [outcome] = self._runner.run(source, [replace(sample, feeds=feeds)])
+        except RunError:
+            return None
+        return None if isinstance(outcome, str) else outcome[key]
+
+    def _comparable(
+        self, sample: Sample, key: str, want: NDArray[Any], got: NDArray[Any], result: Source
+    ) -> _Compared:
+        """How much of an output a random op leaves fixed. Dropout that is off leaves all of it."""
+        if (dtype_name(want), want.ndim) != (dtype_name(got), got.ndim):
+            return "values"
+        differs: Callable[[NDArray[Any]], Difference] = partial(compare_layout, want)
+        if want.shape == got.shape:
+            differs = partial(compare, want, rtol=self._tolerances[0], atol=self._tolerances[1])
+        for _ in range(_REPEATS):
+            for source, expected in ((self._reference.source, False), (result, True)):
+                again = self._ask(source, sample, key, sample.feeds)
+                if again is not None and bool(differs(again).problem) != expected:
+                    return "shape" if want.shape == got.shape else "rank"
+        return "values"
+
+    def _find_rankings(self, signature: str) -> list[str]:
+        answers = [
+            answer.outcome
+            for answer in self._reference.answers
+            if answer.sample.signature == signature
+            and not answer.sample.probe
+            and not isinstance(answer.outcome, str)
+        ]
+        keys = answers[0] if answers and self._has_top_k else ()
+        return [key for key in keys if leeway.is_ranking([a[key] for a in answers if key in a])]
+
+
+def _is_empty(feeds: Arrays, outputs: Arrays) -> bool:
+    return not all(a.size for a in feeds.values()) and not any(a.size for a in outputs.values())
+
+
+def _describe(sample: Sample) -> str:
+    oddity = f" with {sample.probe.description}" if sample.probe else ""
+    return f"{_ORIGINS[sample.origin]} to {sample.signature!r}{oddity}"
+
+
+def _count(tally: _Tally, answer: Answer, checks: Sequence[OutputCheck]) -> None:
+    if answer.sample.probe or answer.sample.is_resized:
+        tally.probes += 1
+    elif isinstance(answer.outcome, str):
+        tally.refusals.append(answer.outcome)
+    else:
+        tally.ran[answer.sample.origin] += 1
+        for check in checks:
+            total = tally.outputs.setdefault(check.name, check)
+            if total is not check:
+                total.max_abs_error = max(total.max_abs_error, check.max_abs_error)
+                total.max_rel_error = max(total.max_rel_error, check.max_rel_error)
+                total.random_op = total.random_op or check.random_op
+                total.random_samples += check.random_samples
+                if total.compared != "rank" and check.random_op:
+                    total.compared = check.compared
+
+
+def _conclude(name: str, tally: _Tally) -> SignatureCheck:
+    ran = tally.ran.total()
+    reasons = [*_lack_of_evidence(tally), *_randomness(list(tally.outputs.values()), ran)]
+    return SignatureCheck(
+        name=name,
+        status="unverified" if not ran else "partial" if reasons else "equal",
+        reason="; ".join(reasons) or None,
+        samples=tally.ran,
+        rejected=len(tally.refusals),
+        probes=tally.probes,
+        stricter_on=tally.stricter_on,
+        outputs=list(tally.outputs.values()),
+    )
+
+
+def _lack_of_evidence(tally: _Tally) -> Iterator[str]:
+    ran = tally.ran.total()
+    if ran >= _FEWEST_SAMPLES:
+        return
+    if not ran and (causes := list(filter(_UNINITIALIZED.search, tally.refusals))):
+        yield (
+            f"no sample could run, as a server refuses the original too ({brief(causes[0])}). "
+            "Export it with an op that initializes its tables and variables, such as "
+            "main_op=tf.compat.v1.tables_initializer()"
+        )
+        return
+    state = f"only {counted(ran, 'sample')} ran" if ran else "no sample could run"
+    if tally.refusals:
+        state += (
+            f". Samples are generated from the graph, and the original refused "
+            f"{len(tally.refusals)} ({brief(tally.refusals[-1], 200)})"
+        )
+    missing = counted(_FEWEST_SAMPLES - ran, "more real request" if ran else "real request")
+    yield f"{state}. Supply at least {missing} for this signature, with --requests"
+
+
+def _randomness(outputs: Sequence[OutputCheck], ran: int) -> Iterator[str]:
+    for compared in ("shape", "rank"):
+        random = [
+            f"{output.name} ({output.random_op})"
+            + f" on {output.random_samples} of {ran} samples" * (output.random_samples < ran)
+            for output in outputs
+            if output.compared == compared
+        ]
+        if random:
+            yield f"only dtype and {compared} were compared for random {', '.join(random)}"
 
 
 def _overall(statuses: set[str]) -> Literal["equal", "partial", "unverified"]:
     if statuses <= {"unverified"}:
         return "unverified"
     return "equal" if statuses == {"equal"} else "partial"
-
-
-def brief(message: str, width: int = 400) -> str:
-    """A runtime's message on one line. They can run to pages."""
-    line = " ".join(message.split())
-    return line if len(line) <= width else f"{line[:width]}..."

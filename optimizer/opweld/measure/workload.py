@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from opweld.backend import Arrays, Sample, Sampler, Signature
 from opweld.errors import LimitError
+from opweld.measure.reference import Reference
 from opweld.measure.requests import DEFAULT_SIGNATURE
-from opweld.measure.verify import Reference
 
 # The parts of a sparse or ragged value cannot be resized one by one.
 _COMPOSITE_PARTS = ("/indices", "/dense_shape", "row_splits")
@@ -24,6 +24,10 @@ class Workload:
     signature: str
     origin: Literal["requests", "generated"]
     samples: Mapping[int | None, Sample]
+
+    @property
+    def largest(self) -> "Workload":
+        return replace(self, samples=dict([list(self.samples.items())[-1]]))
 
 
 def choose_workload(
@@ -81,7 +85,8 @@ def _preference(signature: str) -> tuple[bool, bool, str]:
 def _workload(
     signature: str, origin: Literal["requests", "generated"], feeds: Mapping[int, Arrays]
 ) -> Workload:
-    samples = [Sample(signature, arrays, "generated") for arrays in feeds.values()]
+    resized = origin == "requests"
+    samples = [Sample(signature, f, "generated", is_resized=resized) for f in feeds.values()]
     shapes = {tuple(np.shape(array) for array in arrays.values()) for arrays in feeds.values()}
     if len(shapes) == 1 < len(feeds):
         return Workload(signature, origin, {None: samples[0]})

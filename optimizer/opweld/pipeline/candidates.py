@@ -1,9 +1,10 @@
 """Applies lists of passes to copies of the loaded model, and saves the results."""
 
+import itertools
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from opweld.catalogue import CATALOGUE
 from opweld.errors import OpweldError
 from opweld.passes import PassContext, Target
 from opweld.pipeline.plan import Plan, Steps, families, without
-from opweld.report.schema import MissGroup, PassReport, Verification
+from opweld.report.schema import LeftOutSite, MissGroup, PassReport, Verification
 
 _log = logging.getLogger(__name__)
+_numbers = itertools.count(1)
 _MOST_MISS_GROUPS = 12
 _MOST_NODES_NAMED = 3
 # Failures of the input or the machine, which leaving out a pass would only hide.
@@ -63,8 +65,16 @@ class Builder:
     reuse_prefixes: bool = False
     # Passes at fault, each with what went wrong. They are never applied again.
     left_out: dict[str, str] = field(default_factory=dict)
-    _prefixes: dict[Steps, Rewritten] = field(default_factory=dict)
-    _saved: int = 0
+    # By pass: the sites that it claimed when it last ran.
+    sites: dict[str, list[str]] = field(default_factory=dict, init=False)
+    left_out_sites: dict[str, list[LeftOutSite]] = field(default_factory=dict)
+    _only: dict[str, Collection[str] | None] = field(default_factory=dict, init=False)
+    _prefixes: dict[Steps, Rewritten] = field(default_factory=dict, init=False)
+
+    def restrict(self, name: str, sites: Collection[str] | None) -> None:
+        """From now on the pass rewrites only these sites, or with None, all that are not out."""
+        self._only[name] = sites
+        self._prefixes = {steps: p for steps, p in self._prefixes.items() if name not in steps}
 
     def rewrite(self, steps: Steps) -> Rewritten:
         """Starts again without any pass that raises, since it may have left the graph half done."""
@@ -87,8 +97,7 @@ class Builder:
         return Rewritten(model, reports)
 
     def save(self, rewritten: Rewritten) -> Candidate:
-        self._saved += 1
-        folder = self.scratch / f"candidate-{self._saved}"
+        folder = self.scratch / f"candidate-{next(_numbers)}"
         folder.mkdir()
         source = rewritten.model.save(folder)
         counts = rewritten.model.op_counts()
@@ -111,7 +120,13 @@ class Builder:
 
     def _apply(self, name: str, model: Model) -> PassReport:
         entry, start = CATALOGUE[name], time.perf_counter()
-        context = entry.apply(model, self.target, self.plan.options.get(name), self.recipes)
+        only, left_out = self._only.get(name), self.left_out_sites.get(name, [])
+
+        def allows(site: str) -> bool:
+            return (only is None or site in only) and all(site != out.node for out in left_out)
+
+        context = entry.apply(model, self.target, self.plan.options.get(name), self.recipes, allows)
+        self.sites[name] = list(dict.fromkeys(context.sites))
         groups = _group_misses(context)
         return PassReport(
             name=name,
@@ -119,6 +134,7 @@ class Builder:
             rewrites=context.rewrites,
             misses=groups[:_MOST_MISS_GROUPS],
             misses_omitted=sum(group.count for group in groups[_MOST_MISS_GROUPS:]),
+            left_out_sites=left_out,
             notes=context.notes,
             seconds=round(time.perf_counter() - start, 3),
         )

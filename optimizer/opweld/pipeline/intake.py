@@ -1,14 +1,15 @@
 """Loads the user's model, and records how it behaves."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opweld.backend import Model, Sample, Source, backend_for
+from opweld.backend import Hints, Model, Sample, Source, backend_for
 from opweld.config import Config
 from opweld.errors import ModelError
-from opweld.measure.verify import Reference
+from opweld.measure.probes import probes
+from opweld.measure.reference import Reference
 from opweld.measure.workload import Workload, choose_workload
 from opweld.pipeline.candidates import NOT_A_BUG
 from opweld.sources import Limits
@@ -41,30 +42,35 @@ class Baseline:
 
 def record(reference: Reference, model: Model, own: Sequence[Sample], config: Config) -> Baseline:
     """Runs the original on every sample, and chooses the requests to time."""
-    baseline = Baseline()
     sampler = backend_for(reference.source).sampler(model)
+    baseline = Baseline(warnings=list(sampler.warnings))
     accepted = reference.record(own)
-    sampled = set()
+    hints: dict[str, Mapping[str, Hints]] = {}
+    adversarial: list[Sample] = []
     for name in model.signatures:
         try:
-            generated = sampler.checks(name)
+            generated, hints[name] = sampler.checks(name), sampler.hints(name)
         except NOT_A_BUG:
             raise
         except Exception as error:
             _log.info("No requests could be generated", exc_info=True)
             baseline.warnings.append(f"No requests could be generated for {name!r}: {error!r}")
         else:
-            accepted += reference.record(generated)
-            sampled.add(name)
+            accepted += reference.record(sample for sample in generated if not sample.probe)
+            adversarial += [sample for sample in generated if sample.probe]
     reference.require_running()
     if config.benchmark:
-        running = [name for name in sampled if any(s.signature == name for s in accepted)]
+        running = [name for name in hints if any(s.signature == name for s in accepted)]
         requests = [sample for sample in accepted if sample.origin == "requests"]
         baseline.workload = choose_workload(
             reference, model.signatures, requests, sampler, running, config.batch_sizes
         )
         if baseline.workload is None:
             baseline.warnings.append("Nothing was timed, as the original ran no typical request.")
+    # Last, since they may leave the original in any state.
+    reference.record(adversarial)
+    for name in model.signatures:
+        reference.record(probes([s for s in accepted if s.signature == name], hints.get(name, {})))
     baseline.warnings += _faults(reference, len(own))
     return baseline
 

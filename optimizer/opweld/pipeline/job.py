@@ -1,34 +1,31 @@
 """One run, from the input's path to the published output folder."""
 
+import platform
+import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 
-from opweld.backend import Source, backend_for
+from opweld.backend import backend_for
 from opweld.config import Config
-from opweld.errors import ConfigError, RecipeError, VerificationError
+from opweld.errors import ConfigError, RecipeError
 from opweld.measure import benchmark
-from opweld.measure.requests import decode_bodies, read_bodies
-from opweld.measure.runner import RunError, Runner
-from opweld.measure.timing import Race
-from opweld.measure.verify import Reference
-from opweld.measure.workload import Workload
+from opweld.measure.reference import Reference
+from opweld.measure.requests import decode_bodies, ignored_keys_warning, read_bodies
+from opweld.measure.runner import Runner
+from opweld.measure.verify import Verifier
 from opweld.pipeline import describe, intake, output
 from opweld.pipeline.candidates import Builder, Candidate
+from opweld.pipeline.choosing import Progress, best_result
 from opweld.pipeline.plan import make_plan
-from opweld.pipeline.search import Searcher
 from opweld.pipeline.workshop import Workshop
 from opweld.report.page import render_page
-from opweld.report.schema import Benchmark, Report, Search
+from opweld.report.schema import Report
 from opweld.sources import Limits, locate
 
-_BENCHMARK_SECONDS = 1.0
 _LARGE_MODEL_BYTES = 512 * 2**20
-
-Progress = Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -43,13 +40,6 @@ class Job:
     limits: Limits | None = None
     # Whether a SavedModel goes directly into `out`, instead of `out/model`.
     bare: bool = False
-
-
-@dataclass
-class _Result:
-    candidate: Candidate
-    benchmark: Benchmark | None = None
-    search: Search | None = None
 
 
 def run(job: Job, progress: Progress) -> Report:
@@ -82,22 +72,38 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
     source = locate(job.model, scratch, job.limits or Limits())
     output.protect_inputs(job.out, [] if source.path.is_relative_to(scratch) else [source.path])
     plan = make_plan(job.config, source.format, bool(job.recipes))
-    large = _size(source) > _LARGE_MODEL_BYTES
+    large = describe.model_bytes(source) > _LARGE_MODEL_BYTES
     libraries = [path.resolve() for path in job.op_libraries]
     # Started first, so that its import of the runtime overlaps ours.
     runner = Runner(source.format, job.config, scratch, libraries, capacity=2 if large else 3)
     with closing(runner):
         model = intake.load(source, job.config, scratch, libraries, job.limits)
-        own = decode_bodies(bodies, model.signatures)
+        ignored: set[str] = set()
+        own = decode_bodies(bodies, model.signatures, ignored)
         progress("sample")
-        reference = Reference(runner, source, model, job.config)
+        reference = Reference(runner, source)
         baseline = intake.record(reference, model, own, job.config)
+        if ignored and job.requests:
+            baseline.warnings.append(ignored_keys_warning(job.requests.name, ignored))
+        notes = list(model.notes)
+        if job.recipes and source.format == "tensorflow":
+            # Imported here, since it needs TensorFlow.
+            from opweld.tf.recipes.verifying import verify_recipes
+
+            checked = verify_recipes(model, job.recipes, own, runner, job.config, scratch)
+            baseline.warnings += checked.warnings
+            notes += checked.notes
+            reference.excuses = checked.is_outside
         reuse = plan.searched and not large
         builder = Builder(model, plan, job.config.target, scratch, job.recipes, reuse)
-        workshop = Workshop(builder, reference, runner, large)
-        result = _best_result(workshop, baseline.workload, job.config, progress)
+        workshop = Workshop(
+            builder, reference, Verifier(reference, model, job.config), runner, large
+        )
+        result = best_result(workshop, baseline.workload, job.config, progress)
     progress("report")
     candidate = result.candidate
+    theirs = _ship_libraries(candidate, job.op_libraries)
+    disk_bytes = describe.disk_bytes(source, candidate)
     model_path = candidate.source.path.relative_to(candidate.folder)
     if job.bare and source.kind == "saved_model":
         output.unwrap_model(candidate.folder)
@@ -108,6 +114,7 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         target=job.config.target,
         config=job.config.model_dump(mode="json"),
         passes=builder.account(candidate.reports),
+        chosen_passes=list(candidate.steps),
         ops_before=describe.most_first(model.op_counts()),
         ops_after=describe.most_first(candidate.op_counts),
         verification=candidate.verification,
@@ -116,56 +123,22 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         environment=benchmark.environment(backend_for(source).versions()),
         model_path=model_path.as_posix(),
         libraries=describe.libraries(candidate.folder),
+        disk_bytes=disk_bytes,
         warnings=baseline.warnings,
-        notes=list(model.notes),
+        notes=notes,
         seconds=round(time.monotonic() - start, 1),
     )
-    describe.advise(report, job.op_libraries)
+    describe.advise(report, [path.name for path in theirs])
     return report, candidate.folder
 
 
-def _size(source: Source) -> int:
-    """An ONNX model's weights may be in any file beside it."""
-    files = source.path.rglob("*") if source.path.is_dir() else [source.path]
-    if source.kind == "onnx":
-        files = source.path.parent.iterdir()
-    return sum(file.stat().st_size for file in files if file.is_file())
-
-
-def _best_result(
-    workshop: Workshop, workload: Workload | None, config: Config, progress: Progress
-) -> _Result:
-    progress("rewrite")
-    plan, start = workshop.builder.plan, time.monotonic()
-    first = workshop.verified(plan.steps, on_saved=cache(partial(progress, "verify")))
-    # Each trial of a large model writes and loads it all over again.
-    trial_seconds = time.monotonic() - start if workshop.large else 0.0
-    result = _Result(first)
-    if workload is None:
-        return result
-    progress("benchmark")
-    races = _race_original(workshop, workload, first)
-    if plan.searched:
-        progress("search")
-        searcher = Searcher(workshop, workload, first, [race.estimate for race in races])
-        result.candidate, result.search = searcher.run(config.search_seconds, trial_seconds)
-        if result.candidate is not first:
-            races = _race_original(workshop, workload, result.candidate)
-    pair = workshop.reference.source, result.candidate.source
-    result.benchmark = Benchmark(
-        signature=workload.signature,
-        request_origin=workload.origin,
-        threads=config.threads,
-        disturbed=benchmark.was_disturbed(workshop.runner),
-        timings=benchmark.timings(workload, races),
-        profiles=benchmark.profiles(workshop.runner, workload, *pair),
-    )
-    return result
-
-
-def _race_original(workshop: Workshop, workload: Workload, candidate: Candidate) -> list[Race]:
-    pair = workshop.reference.source, candidate.source
-    try:
-        return benchmark.race(workshop.runner, workload, *pair, _BENCHMARK_SECONDS)
-    except RunError as error:
-        raise VerificationError(f"a request failed when it was repeated: {error}") from None
+def _ship_libraries(candidate: Candidate, op_libraries: Sequence[Path]) -> list[Path]:
+    """Copies those of the user's libraries that the result needs, to lie beside ours."""
+    needed = backend_for(candidate.source).needed_libraries(op_libraries, candidate.op_counts)
+    folder, copies = candidate.folder / "lib" / platform.machine(), []
+    for number, library in enumerate({path.resolve(): path for path in needed}.values()):
+        folder.mkdir(parents=True, exist_ok=True)
+        is_taken = (folder / library.name).exists()
+        copies.append(folder / (f"{number}_" * is_taken + library.name))
+        shutil.copyfile(library, copies[-1])
+    return copies

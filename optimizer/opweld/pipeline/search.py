@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from opweld.catalogue import CATALOGUE
 from opweld.measure.benchmark import race
 from opweld.measure.runner import RunError
-from opweld.measure.timing import Ratio
-from opweld.measure.verify import MismatchError, brief
+from opweld.measure.timing import Race, Ratio
+from opweld.measure.verify import MismatchError
 from opweld.measure.workload import Workload
 from opweld.pipeline.candidates import Candidate
 from opweld.pipeline.plan import RECIPES, XLA, Steps, families, ordered, without_families
 from opweld.pipeline.workshop import Workshop
-from opweld.report.schema import Search, Trial
+from opweld.report.schema import Search, Trial, batch_label
+from opweld.report.text import brief, factor
 
 _RACE_SECONDS = 0.3
 _DENSE = "dense"
@@ -27,6 +28,8 @@ _DENSE = "dense"
 NOISE = 1.025
 # How far past the budget a trial that has begun may run before it is abandoned.
 _OVERRUN = 1.5
+# The least that a result may have of the original's speed under default threads, with a margin.
+_THREADED_FLOOR = 0.965
 
 
 def losses(speedups: Sequence[Ratio]) -> int:
@@ -70,6 +73,7 @@ class Searcher:
         self._workshop, self._workload = workshop, workload
         self._trials: list[Trial] = []
         self._seen = {first.effective}
+        self._entries: dict[Steps, _Entry] = {}
         self._champion = self._enter(first, speedups)
 
     def run(self, budget: float, quickest: float = 0.0) -> tuple[Candidate, Search]:
@@ -86,8 +90,63 @@ class Searcher:
         self._retreat()
         self._champion.trial.outcome = "chosen"
         seconds = round(time.monotonic() - start, 1)
-        search = Search(budget_seconds=budget, seconds=seconds, trials=self._trials)
-        return self._champion.candidate, search
+        self._search = Search(budget_seconds=budget, seconds=seconds, trials=self._trials)
+        return self._champion.candidate, self._search
+
+    def hold_up(self, workload: Workload, seconds: float) -> tuple[Candidate, Race]:
+        """The champion, or if it loses to the original here, the best simpler one that does not."""
+        workshop, champion = self._workshop, self._champion
+
+        def against_original(candidate: Candidate) -> Race:
+            pair = workshop.reference.source, candidate.source
+            [result] = race(workshop.runner, workload, *pair, seconds)
+            # Giving up a fusion takes two races that agree.
+            return race(workshop.runner, workload, *pair, seconds)[0] if _lags(result) else result
+
+        first = against_original(champion.candidate)
+        tried = {champion.candidate.effective}
+        for steps in self._simpler() if _lags(first) else ():
+            try:
+                rewritten = workshop.rewrite(steps)
+                if rewritten.effective in tried:
+                    continue
+                tried.add(rewritten.effective)
+                candidate = workshop.save(rewritten)
+                if (result := against_original(candidate)).speedup < _THREADED_FLOOR:
+                    workshop.discard(candidate)
+                    continue
+                workshop.verify(candidate)
+            except MismatchError:
+                continue
+            self._depose(candidate, f"{factor(first.speedup)} at {batch_label(*workload.samples)}")
+            return candidate, result
+        return champion.candidate, first
+
+    def restate(self, speedups: list[float]) -> None:
+        self._champion.trial.speedups = speedups
+
+    def _simpler(self) -> Iterator[Steps]:
+        """Without one family, the fastest on one thread first; then without any."""
+        champion = self._champion.candidate
+
+        def known(family: str) -> list[Ratio]:
+            entry = self._entries.get(without_families(champion.effective, [family]))
+            return entry.speedups if entry else [Ratio(1)]
+
+        for family in sorted(champion.families, key=lambda f: -Ratio.mean(known(f)).value):
+            if not losses(known(family)):
+                yield without_families(champion.steps, [family])
+        yield without_families(champion.steps, families(champion.steps))
+        if RECIPES not in champion.steps:
+            yield _as_loaded(champion.steps)
+
+    def _depose(self, successor: Candidate, figure: str) -> None:
+        self._champion.trial.outcome = "not_chosen"
+        self._champion.trial.reason = f"slower than the original under default threads: {figure}"
+        self._workshop.discard(self._champion.candidate)
+        self._champion = self._entries.get(successor.effective) or self._enter(successor, [])
+        self._champion.candidate, self._champion.trial.outcome = successor, "chosen"
+        self._search.trials = self._trials
 
     def _retreat(self) -> None:
         """Never slower matters more than the budget."""
@@ -95,7 +154,7 @@ class Searcher:
         if losses(speedups) or Ratio.mean(speedups).high < NOISE:
             self._challenge(without_families(steps, families(steps)), math.inf)
         if losses(self._champion.speedups) and RECIPES not in steps:
-            self._challenge(tuple(name for name in steps if CATALOGUE[name].on_load), math.inf)
+            self._challenge(_as_loaded(steps), math.inf)
 
     def _challengers(self) -> Iterator[tuple[Steps, list[str]]]:
         """Each is made from whichever candidate is the champion by then."""
@@ -158,4 +217,13 @@ class Searcher:
             families=candidate.families, cleaned=cleaned, outcome="not_chosen", speedups=values
         )
         self._trials.append(trial)
-        return _Entry(candidate, speedups, trial)
+        self._entries[candidate.effective] = _Entry(candidate, speedups, trial)
+        return self._entries[candidate.effective]
+
+
+def _as_loaded(steps: Steps) -> Steps:
+    return tuple(name for name in steps if CATALOGUE[name].on_load)
+
+
+def _lags(result: Race) -> bool:
+    return result.speedup < _THREADED_FLOOR and result.estimate.value < 1

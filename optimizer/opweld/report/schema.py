@@ -39,6 +39,13 @@ class MissGroup(BaseModel):
 PassStatus = Literal["applied", "no_match", "not_applicable", "not_chosen", "left_out"]
 
 
+class LeftOutSite(BaseModel):
+    """A place that a pass left as it was, because rewriting it changed the outputs."""
+
+    node: str
+    reason: str
+
+
 class PassReport(BaseModel):
     name: str
     status: PassStatus
@@ -46,18 +53,22 @@ class PassReport(BaseModel):
     rewrites: dict[str, int] = {}
     misses: list[MissGroup] = []
     misses_omitted: int = 0
+    left_out_sites: list[LeftOutSite] = []
     notes: list[str] = []
     seconds: float = 0
 
 
 class OutputCheck(BaseModel):
-    """The largest errors of one output. Of a random one, only dtype and shape are compared."""
+    """The largest errors of one output, over the samples on which its values were compared."""
 
     name: str
     dtype: str
     max_abs_error: float = 0
     max_rel_error: float = 0
     random_op: str | None = None
+    # The samples on which that op changed the output, and what could still be compared on them.
+    random_samples: int = 0
+    compared: Literal["values", "shape", "rank"] = "values"
 
 
 class SignatureCheck(BaseModel):
@@ -67,6 +78,10 @@ class SignatureCheck(BaseModel):
     # Samples that both models ran, by origin, and those that both refused.
     samples: dict[str, int] = {}
     rejected: int = 0
+    # Extreme, malformed and resized variants of those samples, on which both models agreed.
+    probes: int = 0
+    # Inputs on which only the result refuses a shape that contradicts the signature.
+    stricter_on: list[str] = []
     outputs: list[OutputCheck] = []
 
 
@@ -81,10 +96,14 @@ class Latency(BaseModel):
     p50_us: float
     p99_us: float
     calls: int
+    per_second: float | None = None
 
 
 class Timing(BaseModel):
-    """`speedup` is the ratio of the medians. Low and high are its quartiles over the bursts."""
+    """`speedup` is the ratio of the medians, or with several clients that of the throughputs.
+
+    Low and high are its quartiles over the bursts.
+    """
 
     # None for a model whose inputs have a fixed size.
     batch: int | None
@@ -97,6 +116,10 @@ class Timing(BaseModel):
     @property
     def label(self) -> str:
         return batch_label(self.batch)
+
+    @property
+    def is_within_noise(self) -> bool:
+        return abs(self.speedup - 1) < 0.03 or self.speedup_low <= 1 <= self.speedup_high
 
 
 def batch_label(batch: int | None) -> str:
@@ -117,14 +140,48 @@ class Profile(BaseModel):
     optimized: list[OpTime]
 
 
+class Hotspot(BaseModel):
+    """A kind of work that takes over a tenth of the result's time."""
+
+    work: str
+    ops: list[str]
+    # The largest share, and the batch size at which it has it.
+    share: float
+    batch: int | None
+    reason: str
+    advice: str
+
+
+class Footprint(BaseModel):
+    """What serving a model takes, beyond the runtime itself."""
+
+    memory_bytes: int
+    load_seconds: float
+    first_request_seconds: float
+
+
+class RecipeTiming(BaseModel):
+    """The result against the same passes without this recipe."""
+
+    recipe: str
+    timings: list[Timing]
+
+
 class Benchmark(BaseModel):
     signature: str
     request_origin: Literal["requests", "generated"]
     threads: int
+    clients: int = 1
     # Whether other work took the CPU for much of the time.
     disturbed: bool = False
     timings: list[Timing]
+    # At the largest batch size, under the runtime's default threads.
+    default_threads: Timing | None = None
+    recipes: list[RecipeTiming] = []
+    # By "original" and "optimized".
+    footprints: dict[str, Footprint] = {}
     profiles: list[Profile] = []
+    hotspots: list[Hotspot] = []
 
 
 class Trial(BaseModel):
@@ -166,6 +223,8 @@ class Report(BaseModel):
     target: str
     config: dict[str, Any]
     passes: list[PassReport]
+    # As `passes` in a config, they give this result again without a search.
+    chosen_passes: list[str] = []
     ops_before: dict[str, int]
     ops_after: dict[str, int]
     verification: Verification
@@ -175,6 +234,8 @@ class Report(BaseModel):
     # Relative to the output folder.
     model_path: str
     libraries: list[str] = []
+    # By "original" and "optimized", whose libraries for this machine count too.
+    disk_bytes: dict[str, int] = {}
     usage: list[Usage] = []
     warnings: list[str] = []
     notes: list[str] = []

@@ -1,6 +1,16 @@
 """Wording and number formats that the page and the terminal share."""
 
-from opweld.report.schema import PassReport, Report
+import re
+
+from opweld.report.schema import (
+    Benchmark,
+    Hotspot,
+    PassReport,
+    RecipeTiming,
+    Report,
+    Timing,
+    batch_label,
+)
 
 BUSY = "The machine was busy with other work, so the timings may be far off."
 KINDS = {"saved_model": "SavedModel", "frozen_graph": "frozen graph", "onnx": "ONNX model"}
@@ -23,13 +33,81 @@ def factor(speedup: float) -> str:
     return f"{speedup:.1f}x" if speedup >= 10 else f"{speedup:.2f}x"
 
 
+def speedup(timing: Timing) -> str:
+    return "about the same" if timing.is_within_noise else factor(timing.speedup)
+
+
+def size(count: int) -> str:
+    unit = min(max(count.bit_length() - 1, 10) // 10, 3)
+    value = count / 1024**unit
+    return f"{value:.{1 if value < 100 else 0}f} {' KMG'[unit]}iB"
+
+
+def brief(message: str, width: int = 400) -> str:
+    """A runtime's message on one line. They can run to pages."""
+    line = " ".join(message.split())
+    return line if len(line) <= width else f"{line[:width]}..."
+
+
+def conditions(benchmark: Benchmark) -> str:
+    request = (
+        "your own request" if benchmark.request_origin == "requests" else "a generated request"
+    )
+    threads = counted(benchmark.threads, "thread") if benchmark.threads else "default threads"
+    clients = f" and {benchmark.clients} concurrent clients" * (benchmark.clients > 1)
+    return f"Timed on {request} to {benchmark.signature!r}, with {threads}{clients}"
+
+
+def labelled_timings(benchmark: Benchmark) -> list[tuple[str, Timing]]:
+    rows = [(timing.label, timing) for timing in benchmark.timings]
+    if threaded := benchmark.default_threads:
+        rows.append((f"{threaded.label}, default threads", threaded))
+    return rows
+
+
+def recipe_effect(recipe: RecipeTiming) -> str:
+    effects = ", ".join(f"{speedup(timing)} at {timing.label}" for timing in recipe.timings)
+    return f"With {recipe.recipe} against without it: {effects}"
+
+
+def hotspot_title(spot: Hotspot) -> str:
+    where = f"{spot.share:.0%} of the time at {batch_label(spot.batch)}"
+    return f"{spot.work} ({', '.join(spot.ops)}): {where}"
+
+
+def costs(report: Report) -> list[tuple[str, ...]]:
+    """Rows of a label, the original's figure and the result's."""
+    rows = [("Size on disk", *map(size, report.disk_bytes.values()))] if report.disk_bytes else []
+    if report.benchmark and (both := report.benchmark.footprints.values()):
+        rows += [
+            ("Memory when served", *(size(one.memory_bytes) for one in both)),
+            ("Load time", *(duration(one.load_seconds * 1e6) for one in both)),
+            ("First request", *(duration(one.first_request_seconds * 1e6) for one in both)),
+        ]
+    return rows
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _singular(phrase: str) -> str:
+    """Passes count in the plural, as in "dense regions fused". The first plural is the subject."""
+
+    def one(match: re.Match[str]) -> str:
+        word = re.sub("(?<=ch|sh|ss)es$|(?<=x)es$|s$", "", re.sub("ies$", "y", match[1]))
+        word = {"maxima": "maximum", "axe": "axis", "ax": "axis", "biase": "bias"}.get(word, word)
+        return word + (f" or {_singular(match[2])}" if match[2] else "")
+
+    return re.sub(r"\b(\w*[^\Wsu]s|maxima)\b(?: and (\w+s)\b)?", one, phrase, count=1)
+
+
 def pass_outcome(entry: PassReport) -> str:
     if entry.rewrites:
-        return ", ".join(f"{count} {what}" for what, count in entry.rewrites.items())
+        return ", ".join(
+            f"{count} {_singular(what) if count == 1 else what}"
+            for what, count in entry.rewrites.items()
+        )
     return entry.reason or ("done while loading" if entry.status == "applied" else "no match")
 
 

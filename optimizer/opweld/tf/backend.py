@@ -1,6 +1,6 @@
 """TensorFlow's answers to `opweld.backend.Backend`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +41,10 @@ def sampler(model: Model) -> GraphSampler:
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> SessionRuntime:
     load_libraries(op_libraries)
     return SessionRuntime(_read(source, config), session_config(config.threads))
+
+
+def needed_libraries(op_libraries: Sequence[Path], ops: Collection[str]) -> list[Path]:
+    return [path for path in op_libraries if not load_libraries([path]).isdisjoint(ops)]
 
 
 def versions() -> dict[str, str]:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions, ConfigProto, RunMetadata
 
-from opweld.backend import Arrays, OpProfile, RejectedError
+from opweld.backend import Arrays, NodeTime, OpProfile, RejectedError
 from opweld.errors import ModelError
 from opweld.tf.io.loading import Export
 from opweld.tf.io.signatures import read_signatures
@@ -51,7 +51,7 @@ class SessionRuntime:
                     saver.restore_op_name, {saver.filename_tensor_name: str(prefix), **feeds}
                 )
         # Even with nothing to initialize, a run places the graph and so finds missing kernels.
-        self._session.run(export.initializers or tf.no_op(), feeds)
+        self._session.run(_served_initializers(export) or tf.no_op(), feeds)
 
     def run(self, signature: str, feeds: Arrays) -> Arrays:
         outputs = self._signatures[signature].outputs
@@ -73,18 +73,16 @@ class SessionRuntime:
     def profile(self, signature: str, feeds: Arrays) -> list[OpProfile]:
         call = self._callable(signature, feeds, traced=True)
         call(*feeds.values(), run_metadata=RunMetadata())
-        nanoseconds: dict[str, list[int]] = defaultdict(list)
+        nanoseconds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for _ in range(_PROFILED_RUNS):
             trace = RunMetadata()
             call(*feeds.values(), run_metadata=trace)
             for stats in (n for device in trace.step_stats.dev_stats for n in device.node_stats):
                 label = re.search(r" = (\w+)\(", stats.timeline_label)
                 if label and label[1] not in _BOOKKEEPING:
-                    nanoseconds[label[1]].append(stats.op_end_rel_nanos - stats.op_start_rel_nanos)
-        profiles = [
-            OpProfile(op, len(times) // _PROFILED_RUNS, sum(times) / _PROFILED_RUNS / 1000)
-            for op, times in nanoseconds.items()
-        ]
+                    spent = stats.op_end_rel_nanos - stats.op_start_rel_nanos
+                    nanoseconds[label[1]][stats.node_name].append(spent)
+        profiles = [_op_profile(op, nodes) for op, nodes in nanoseconds.items()]
         return sorted(profiles, key=lambda profile: -profile.microseconds)
 
     def close(self) -> None:
@@ -105,6 +103,21 @@ class SessionRuntime:
                 options.run_options.trace_level = options.run_options.SOFTWARE_TRACE
             self._callables[call] = self._session._make_callable_from_options(options)
         return self._callables[call]
+
+
+def _op_profile(op: str, nanoseconds: dict[str, list[int]]) -> OpProfile:
+    nodes = [
+        NodeTime(name, len(times) // _PROFILED_RUNS, sum(times) / _PROFILED_RUNS / 1000)
+        for name, times in nanoseconds.items()
+    ]
+    return OpProfile(op, sum(n.runs for n in nodes), sum(n.microseconds for n in nodes), nodes)
+
+
+def _served_initializers(export: Export) -> list[str]:
+    """Only tf.Transform's loader runs the initializers that no main op gathers."""
+    is_transform = "transform" in export.meta.meta_info_def.tags
+    is_skipped = export.initializer_collection == "table_initializer" and not is_transform
+    return [] if is_skipped else export.initializers
 
 
 def _reason(error: Exception) -> str:

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from opweld.catalogue import CATALOGUE
 from opweld.cli import app
 from opweld.cli.options import build_config
+from tests.support.job_models import endless_model
 from tests.support.toy_jobs import toy_model
 
 TRICKY = "[bold]x[/]\x1b[2J"
@@ -31,6 +32,15 @@ def test_optimize_shows_progress_then_a_summary(tmp_path):
     assert (refused.exit_code, "--force" in refused.stderr) == (1, True)
     assert opweld(*arguments, "--force", "--no-benchmark").exit_code == 0
     assert json.loads((tmp_path / "out/report.json").read_bytes())["benchmark"] is None
+
+
+def test_the_time_limit_ends_an_original_that_hangs(tmp_path):
+    (model := tmp_path / "endless.onnx").write_bytes(endless_model())
+    result = opweld("optimize", model, "-o", tmp_path / "out", "--time-limit", 4)
+    assert result.exit_code == 1
+    assert "time limit of 4 s" in result.stderr
+    assert "the original model had not" in result.stderr
+    assert list(tmp_path.iterdir()) == [model]
 
 
 def test_inspect_shows_names_as_text(tmp_path):

@@ -1,9 +1,11 @@
 import itertools
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from opweld.measure.timing import Race, alternate
+from opweld.measure.timing import Race, alternate, latency
 
 
 def test_calls_take_turns():
@@ -12,6 +14,26 @@ def test_calls_take_turns():
     turns = [name for name, _ in itertools.groupby(calls)]
     assert len(first) == len(second) >= 4
     assert turns == ["a", "b"] * (1 + len(first))
+
+
+def test_clients_call_at_the_same_time():
+    all_three = threading.Barrier(3)
+
+    def call():
+        if threading.current_thread() is not threading.main_thread():
+            with suppress(threading.BrokenBarrierError):
+                met.append(all_three.wait(0.05))
+
+    met = []
+    [bursts] = alternate([call], seconds=0, clients=3)
+    assert set(met) == {0, 1, 2}
+    assert all(len(burst) >= 3 for burst in bursts)
+
+
+def test_several_clients_are_judged_by_throughput():
+    race = Race([[1, 1, 7]] * 4, [[1, 1, 1]] * 4, clients=2)
+    assert race.speedup == race.estimate.value == 3
+    assert latency(race.baseline, 2).per_second == pytest.approx(2 / 3)
 
 
 def test_drift_that_hits_both_models_cancels():

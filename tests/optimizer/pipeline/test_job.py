@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 import opweld
-from opweld.errors import CompilerError, ModelError, OutputError, VerificationError
+from opweld.errors import CompilerError, LimitError, ModelError, OutputError, VerificationError
 from opweld.measure.runner import Runner
-from opweld.pipeline import STAGES, job
+from opweld.pipeline import STAGES, choosing, job
+from tests.support.job_models import endless_model
 from tests.support.toy_jobs import harmless, marks, raising, toy_model, wrong
 
 UNTIMED = {"benchmark": False}
@@ -73,13 +74,34 @@ def test_passes_at_fault_are_found_and_left_out(tmp_path, catalogue, monkeypatch
     assert report.verification.status == "equal"
 
 
+@pytest.mark.parametrize("faulty", [["b"], ["a", "f"], list("abcde")])
+def test_only_the_sites_at_fault_are_left_out(tmp_path, catalogue, faulty):
+    def rewrite_sites(model, context):
+        for site in filter(context.claim, "abcdef"):
+            (wrong if site in faulty else harmless)(model, context)
+
+    catalogue.add("spotty", rewrite_sites)
+    catalogue.add("dependent", needs=("spotty",))
+    report = opweld.optimize(toy_model(tmp_path), tmp_path / "out", UNTIMED)
+
+    entry = report.passes[0]
+    assert report.verification.status == "equal"
+    if len(faulty) > 4:
+        assert set(statuses(report).values()) == {"left_out"}
+    else:
+        assert marks(tmp_path / "out/model.onnx") == ["spotty", "dependent"]
+        assert [site.node for site in entry.left_out_sites] == faulty
+        assert entry.rewrites == {"things improved": 6 - len(faulty)}
+        assert f"The pass spotty was left out at {faulty[0]}: on a generated" in report.warnings[0]
+
+
 def test_a_crash_of_the_runtime_counts_against_the_pass(tmp_path, catalogue, monkeypatch):
     catalogue.add("crashes")
     catalogue.add("fine")
     run = Runner.run
 
     def crashing(runner, source, samples):
-        if "crashes" in marks(source.path):
+        if samples and "crashes" in marks(source.path):
             runner._process._child.send_signal(signal.SIGSEGV)
         return run(runner, source, samples)
 
@@ -96,7 +118,7 @@ def test_a_crash_of_the_original_is_forgiven_only_on_made_up_input(
     run, pending = Runner.run, [origin]
 
     def crashing(runner, source, samples):
-        if samples[0].origin in pending:
+        if samples and samples[0].origin in pending:
             pending.clear()
             runner._process._child.send_signal(signal.SIGABRT)
         return run(runner, source, samples)
@@ -174,14 +196,44 @@ def test_requests_alone_will_do_where_none_can_be_generated(tmp_path, catalogue,
     assert "No requests could be generated" in report.warnings[0]
 
 
+def test_a_key_that_the_signature_lacks_gives_a_warning(tmp_path, catalogue):
+    requests = requests_file(tmp_path, {"x": [[1, 2, 3, 4]], "label": [1]})
+    report = opweld.optimize(toy_model(tmp_path), tmp_path / "out", UNTIMED, requests=requests)
+    assert report.verification.signatures[0].samples["requests"] == 1
+    assert "requests.json have keys that their signature lacks" in report.warnings[0]
+    assert "'label'" in report.warnings[0]
+
+
+def test_an_original_that_hangs_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("opweld.measure.reference._PATIENCE", (0.3, 0))
+    (model := tmp_path / "endless.onnx").write_bytes(endless_model())
+    with pytest.raises(LimitError, match="the original model had not answered"):
+        opweld.optimize(model, tmp_path / "out")
+
+
+def test_concurrent_clients_and_what_serving_takes(tmp_path, catalogue, monkeypatch):
+    monkeypatch.setattr(choosing, "_BENCHMARK_SECONDS", 0)
+    model, config = toy_model(tmp_path), {"clients": 3, "batch_sizes": [8]}
+    report = opweld.optimize(model, tmp_path / "out", config)
+
+    [timing] = report.benchmark.timings
+    assert timing.speedup == pytest.approx(timing.optimized.per_second / timing.original.per_second)
+    sizes = [path.stat().st_size for path in (model, tmp_path / "out/model.onnx")]
+    assert list(report.disk_bytes.values()) == sizes
+    assert all(side.load_seconds > 0 for side in report.benchmark.footprints.values())
+    page = (tmp_path / "out/report.html").read_text()
+    for expected in ("3 concurrent clients", "Requests/s", "Memory when served", "a generated"):
+        assert expected in page
+
+
 def test_a_model_of_fixed_size_is_timed_once(tmp_path, catalogue, monkeypatch):
-    monkeypatch.setattr(job, "_BENCHMARK_SECONDS", 0)
+    monkeypatch.setattr(choosing, "_BENCHMARK_SECONDS", 0)
     model = toy_model(tmp_path, "toy (float[2, 4] x) => (float[2, 4] y) { y = Neg(x) }")
     assert list(opweld.optimize(model, tmp_path / "out").speedups) == [None]
 
 
 def test_a_busy_machine_is_reported(tmp_path, catalogue, monkeypatch):
-    monkeypatch.setattr(job, "_BENCHMARK_SECONDS", 0)
+    monkeypatch.setattr(choosing, "_BENCHMARK_SECONDS", 0)
     monkeypatch.setattr("opweld.measure.benchmark._UNDISTURBED_SHARE", float("inf"))
     report = opweld.optimize(toy_model(tmp_path), tmp_path / "out")
     assert report.benchmark.disturbed

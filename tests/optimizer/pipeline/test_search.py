@@ -15,11 +15,14 @@ from tests.support.toy_jobs import idle, marks, toy_model, wrong
 
 @pytest.fixture
 def search(tmp_path, monkeypatch):
-    """Runs a job in which each pass gives the stated speed-ups at batch 1 and 64."""
+    """Runs a job in which each pass gives the stated speed-ups at batch 1 and 64.
 
-    def run(gains, **settings):
+    A third figure is for the largest batch under default threads.
+    """
+
+    def run(gains, recipes=(), **settings):
         def time(runner, sources, sample, seconds):
-            column = int(len(sample.feeds["x"]) > 1)
+            column = int(len(sample.feeds["x"]) > 1) if runner.config.threads else 2
             speeds = [
                 np.prod([gains[m][column] for m in marks(s.path) if m in gains]) for s in sources
             ]
@@ -27,7 +30,7 @@ def search(tmp_path, monkeypatch):
 
         monkeypatch.setattr(Runner, "time", time)
         config = {"batch_sizes": [1, 64], "search_seconds": 600, **settings}
-        report = opweld.optimize(toy_model(tmp_path), tmp_path / "out", config)
+        report = opweld.optimize(toy_model(tmp_path), tmp_path / "out", config, recipes=recipes)
         return report, marks(tmp_path / "out/model.onnx")
 
     return run
@@ -106,6 +109,40 @@ def test_a_large_model_begins_no_trial_that_its_budget_cannot_hold(catalogue, se
     catalogue.add("slow", slow, family="slow")
     report, _ = search({"fast": (2, 2)}, search_seconds=0.2)
     assert outcomes(report) == {"fast+slow": "chosen", "fast": "not_tried", "slow": "not_tried"}
+
+
+def test_a_family_that_loses_under_default_threads_goes(catalogue, search):
+    for name in ("serial", "sound"):
+        catalogue.add(name, family=name)
+    gains = {"serial": (1.5, 1.1, 0.7), "sound": (1.2, 1.2, 1.1)}
+    report, kept = search(gains, batch_sizes=[1, 512])
+    assert kept == report.chosen_passes == ["sound"]
+    assert report.speedups == pytest.approx({1: 1.2, 512: 1.2})
+    assert report.benchmark.default_threads.speedup == pytest.approx(1.1)
+    assert outcomes(report) == {
+        "serial+sound": "not_chosen",
+        "serial": "not_chosen",
+        "sound": "chosen",
+    }
+    assert "under default threads: 0.77x at batch 512" in report.notes[-1]
+
+
+def test_a_recipe_that_costs_time_is_named(catalogue, search, tmp_path):
+    def apply_recipes(model, context):
+        model.ir_model.doc_string = " ".join(path.stem for path in context.recipes)
+        context.rewrote("copies replaced")
+
+    catalogue.add("recipes", apply_recipes, default=False)
+    recipes = [tmp_path / "good.yaml", tmp_path / "costly.yaml"]
+    for recipe in recipes:
+        recipe.touch()
+    report, _ = search({"good": (3, 3), "costly": (1, 0.8)}, recipes)
+    assert [entry.timings[1].speedup for entry in report.benchmark.recipes] == pytest.approx(
+        [3, 0.8]
+    )
+    [warning] = report.warnings
+    assert "costly.yaml costs time" in warning
+    assert warning.endswith("runs at 0.80x at batch 64.")
 
 
 def test_named_passes_are_applied_even_at_a_loss(catalogue, search):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ from opweld.cli import app
 from opweld.errors import ModelError
 from opweld.tf import backend
 from tests.support.graphs import export, floats, placeholder, tf1
+from tests.support.user_op import build_user_library
 
 UNTIMED = {"benchmark": False}
 
@@ -45,6 +47,25 @@ def test_optimizing_repeats_itself_and_accepts_its_own_output(tmp_path):
     assert first.verification.status == again.verification.status == "equal"
     assert (first.warnings, again.warnings, again.libraries) == ([], [], first.libraries)
     subprocess.run([sys.executable, "-c", again.usage[0].code], cwd=tmp_path / "again", check=True)
+
+
+def test_a_library_that_the_result_needs_travels_with_it(tmp_path):
+    library = build_user_library(tmp_path)
+    with tf.Graph().as_default() as graph:
+        tf.nn.relu(placeholder("x", [None]))
+    graph_def = graph.as_graph_def()
+    graph_def.node[-1].op = "UserLeaky"
+    graph_def.node[-1].ClearField("attr")
+    (model := tmp_path / "model.pb").write_bytes(graph_def.SerializeToString())
+    out = tmp_path / "out"
+    arguments = [model, "-o", out, "--no-benchmark", "--op-library", library]
+    # In a process of its own, since an op can be registered only once.
+    command = [sys.executable, "-m", "opweld_service", "optimize", *arguments]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    assert f"Needs:  {out}/lib/{platform.machine()}/libuser.so" in printed
+    report = opweld.Report.model_validate_json((out / "report.json").read_bytes())
+    subprocess.run([sys.executable, "-c", report.usage[0].code], cwd=out, check=True)
 
 
 def test_of_dropout_only_dtype_and_shape_are_compared(tmp_path):

@@ -1,33 +1,21 @@
 """What values a tensor should hold, judged by the ops that they flow into."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opweld.tf.graph.nodes import FED, Node, Tensor
-from opweld.tf.graph.patterns import skip_identities
+from opweld.backend import Hints
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
 from opweld.tf.graph.shape_rules import BROADCASTING_OPS, integers
 from opweld.tf.graph.tables import table_contents
 from opweld.tf.graph.weights import weight_of
+from opweld.tf.sampling.flow import uses
+from opweld.tf.sampling.landmarks import Landmarks, Mark
 
-# Ops whose outputs hold their first input's values, in another shape, type or selection.
-_CARRY_FIRST = frozenset(
-    """BroadcastTo Cast DynamicPartition EnsureShape Enter Exit ExpandDims Gather GatherNd GatherV2
-    Identity Max Min Reshape ReverseSequence ReverseV2 Slice SplitV Squeeze StopGradient
-    StridedSlice Switch Tile Transpose Unpack""".split()  # noqa: SIM905
-)
-_CARRY_ANY = frozenset({"ConcatV2", "Maximum", "Merge", "Minimum", "Pack", "Select", "SelectV2"})
-# (op, input) -> the output that holds that input's values
-_CARRY_ONE = {
-    ("RaggedTensorToSparse", 1): 1,
-    ("RaggedTensorToTensor", 1): 0,
-    ("SparseFillEmptyRows", 1): 1,
-    ("SparseReorder", 1): 1,
-    ("SparseToDense", 2): 0,
-    ("Unique", 0): 0,
-}
+# (op, input) that sets the size of the op's output
+_SIZES = {("BroadcastTo", 1), ("Fill", 0), ("OneHot", 1), ("Range", 1), ("Tile", 1)}
 _ORDERINGS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 _MOST_WORDS = 500
 
@@ -46,12 +34,30 @@ class Domain:
     width: int | None = None  # What a product or a reshape needs the last axis to be.
     may_be_scalar: bool = False  # Only broadcasting ops use it, as they do a dropout rate.
     parser: Node | None = None
+    is_size: bool = False
+    marks: list[Mark] = field(default_factory=list)
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(
+            thresholds=[mark.values for mark in self.marks if not mark.cancels],
+            zeros=[mark.values for mark in self.marks if mark.cancels],
+            rows=self.rows,
+            is_key=self.is_hashed or bool(self.words),
+            is_size=self.is_size or self.is_length,
+        )
 
 
-def domain_of(source: Tensor, assets: Mapping[str, Path]) -> Domain:
+def domain_of(
+    source: Tensor, assets: Mapping[str, Path], parsers: Collection[str], marks: Landmarks
+) -> Domain:
     domain = Domain(may_be_scalar=all(user.op in BROADCASTING_OPS for user in source.users))
-    for user, position in _uses(source):
-        if user.op in ("LookupTableFind", "LookupTableFindV2") and position == 1:
+    if source.dtype.is_floating or source.dtype.is_integer:
+        domain.marks = marks.of(source)
+    for user, position in uses(source):
+        if user.op in parsers and position == 0:
+            domain.parser = domain.parser or user
+        elif user.op in ("LookupTableFind", "LookupTableFindV2") and position == 1:
             contents = table_contents(user.inputs[0], assets)
             keys = contents[0].tolist() if contents else []
             domain.words += keys[:: 1 + len(keys) // _MOST_WORDS]
@@ -62,31 +68,6 @@ def domain_of(source: Tensor, assets: Mapping[str, Path]) -> Domain:
         else:
             _note_use(domain, user, position, source)
     return domain
-
-
-def _uses(source: Tensor) -> Iterator[tuple[Node, int]]:
-    pending, seen = [source], {source}
-    while pending:
-        tensor = pending.pop()
-        for user in tensor.users:
-            for position in (at for at, used in enumerate(user.inputs) if used == tensor):
-                yield user, position
-                onward = [t for t in _carried(user, position) if t not in seen]
-                pending += onward
-                seen.update(onward)
-
-
-def _carried(user: Node, position: int) -> list[Tensor]:
-    op = user.fed_op if user.op == FED else user.op
-    if op == "IdentityN":
-        return [user[position]]
-    if (op, position) in _CARRY_ONE:
-        return [user[_CARRY_ONE[str(op), position]]]
-    if op in _CARRY_ANY or (op in _CARRY_FIRST and position == 0):
-        return user.outputs
-    at = position - (0 if user.op.endswith(("While", "Call")) else 1)
-    bodies = [user.graph.functions[name] for name in user.function_names]
-    return [body.arguments[at][0] for body in bodies if 0 <= at < len(body.arguments)]
 
 
 def _indexed_rows(user: Node, position: int) -> int | None:
@@ -112,9 +93,7 @@ def _note_comparison(domain: Domain, user: Node, other: Tensor) -> None:
 
 
 def _note_use(domain: Domain, user: Node, position: int, source: Tensor) -> None:
-    if user.op.startswith(("ParseExample", "ParseSingleExample")) and position == 0:
-        domain.parser = domain.parser or user
-    elif user.op == "Bucketize":
+    if user.op == "Bucketize":
         domain.thresholds += user.attr("boundaries")
     elif user.op == "ReverseSequence" and position == 1:
         shape = user.inputs[0].shape
@@ -129,5 +108,6 @@ def _note_use(domain: Domain, user: Node, position: int, source: Tensor) -> None
         domain.width = math.prod(sizes) if row and len(sizes) == len(row) else domain.width
     domain.is_positive |= user.op == "RealDiv" and position == 1
     domain.is_hashed |= user.op == "AsString" or user.op.startswith("SparseCross")
+    domain.is_size |= (user.op, position) in _SIZES
     domain.is_number_text |= user.op == "StringToNumber"
     domain.is_positive |= user.op in ("Log", "Log1p", "Rsqrt", "Sqrt")

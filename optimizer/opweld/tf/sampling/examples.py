@@ -1,71 +1,94 @@
-"""Serialized `tf.Example`s that fit the graph's own parser."""
+"""Serialized `tf.Example`s and `tf.SequenceExample`s that fit the graph's own parser."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import skip_identities
-from opweld.tf.sampling.domains import Domain
-from opweld.tf.sampling.values import Style, draw, draw_lengths
+from opweld.tf.graph import opdefs
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
+from opweld.tf.sampling.values import Drawer
 
 _LISTS = {tf.string: "bytes_list", tf.int64: "int64_list", tf.float32: "float_list"}
 
 
 @dataclass(frozen=True)
 class Feature:
-    key: bytes
+    key: str
     values: Tensor  # The parser's output.
     size: int = 1
     is_list: bool = True  # Any multiple of `size` will do.
     is_required: bool = False
 
 
-def draw_examples(
-    rng: np.random.Generator,
-    parser: Node,
-    domain_of: Callable[[Tensor], Domain],
-    count: int,
-    style: Style,
-) -> list[bytes]:
-    examples = [tf.train.Example() for _ in range(count)]
-    # Ids and their weights must be equally many, so a row's lists share one length.
-    lengths = draw_lengths(rng, count, style)
-    for feature in _features(parser):
-        dtype = feature.values.dtype
-        present = feature.is_required | (rng.random(count) >= style.missing)
+def examples(drawer: Drawer, parser: Node, count: int) -> list[bytes]:
+    messages = [tf.train.Example() for _ in range(count)]
+    _fill(drawer, _features(parser, ""), [message.features for message in messages])
+    return [message.SerializeToString(deterministic=True) for message in messages]
+
+
+def sequence_examples(drawer: Drawer, parser: Node, count: int) -> list[bytes]:
+    messages = [tf.train.SequenceExample() for _ in range(count)]
+    _fill(drawer, _features(parser, "context_"), [message.context for message in messages])
+    steps = drawer.lengths(count, drawer.style.steps)
+    for feature in _features(parser, "feature_list_"):
+        # A list of floats in a step is a numeric column, which takes exactly one.
+        varies = feature.is_list and not feature.values.dtype.is_floating
+        total = int(steps.sum())
+        sizes = drawer.lengths(total).clip(1) if varies else np.full(total, feature.size)
+        cells = iter(_rows(drawer, feature, sizes))
+        for message, length in zip(messages, steps, strict=True):
+            entries = message.feature_lists.feature_list[feature.key]
+            entries.SetInParent()
+            for cell in islice(cells, length):
+                getattr(entries.feature.add(), _LISTS[feature.values.dtype]).value.extend(cell)
+    return [message.SerializeToString(deterministic=True) for message in messages]
+
+
+def _fill(drawer: Drawer, features: Iterator[Feature], holders: Sequence[Any]) -> None:
+    lengths = drawer.lengths(len(holders))
+    for feature in features:
+        present = feature.is_required | (drawer.rng.random(len(holders)) >= drawer.style.missing)
         sizes = feature.size * (lengths if feature.is_list else present)
-        values = draw(rng, domain_of(feature.values), dtype, (int(sizes.sum()),), style)
-        for example, row in zip(examples, np.split(values, sizes.cumsum()), strict=False):
-            if len(row):
-                entry = example.features.feature[feature.key.decode(errors="replace")]
-                getattr(entry, _LISTS[dtype]).value.extend(row.tolist())
-    return [example.SerializeToString(deterministic=True) for example in examples]
+        for holder, row in zip(holders, _rows(drawer, feature, sizes), strict=True):
+            if row:
+                getattr(holder.feature[feature.key], _LISTS[feature.values.dtype]).value.extend(row)
 
 
-def _features(parser: Node) -> Iterator[Feature]:
-    sparse, dense = len(parser.attr("sparse_types")), len(parser.attr("Tdense"))
-    keys = _keys(parser, sparse + dense)
-    defaults = parser.inputs[len(parser.inputs) - dense :]
-    # Outputs: sparse indices, sparse values, sparse shapes, dense values, ragged values.
-    for key, values in zip(keys[:sparse], parser.outputs[sparse:], strict=False):
-        yield Feature(key, values)
-    outputs = parser.outputs[3 * sparse :]
-    specs = zip(keys[sparse:], outputs, parser.attr("dense_shapes"), defaults, strict=False)
-    for key, values, shape, default in specs:
-        size = math.prod(dim or 1 for dim in shape or ())
-        yield Feature(key, values, size, None in (shape or ()), 0 in (default.shape or ()))
-    for key, values in zip(keys[sparse + dense :], outputs[dense:], strict=False):
-        yield Feature(key, values)
+def _rows(drawer: Drawer, feature: Feature, sizes: NDArray[Any]) -> list[list[Any]]:
+    shape = (int(sizes.sum()) // max(feature.size, 1), feature.size)
+    values = iter(drawer.draw(feature.values, shape).ravel().tolist())
+    return [list(islice(values, size)) for size in sizes]
 
 
-def _keys(parser: Node, count: int) -> list[bytes]:
-    """The sparse, dense and ragged keys, in that order."""
-    if parser.op == "ParseSingleExample":
-        return [*parser.attr("sparse_keys"), *parser.attr("dense_keys")]
-    tensors = parser.inputs[2:5] if parser.op == "ParseExampleV2" else parser.inputs[2 : 2 + count]
-    values = [skip_identities(tensor).value for tensor in tensors]
-    return [key for value in values if value is not None for key in value.ravel().tolist()]
+def _features(parser: Node, prefix: str) -> Iterator[Feature]:
+    """Every parser op names its arguments alike: `context_dense_keys`, `sparse_values`."""
+    definition = opdefs.definition(parser.op)
+    inputs = _by_argument(parser, definition.input_arg, parser.inputs)
+    outputs = _by_argument(parser, definition.output_arg, parser.outputs)
+    for kind in ("sparse", "dense", "ragged"):
+        name = prefix + kind
+        keys = parser.attr(f"{name}_keys") if f"{name}_keys" in parser.attrs else []
+        constants = (skip_identities(tensor).value for tensor in inputs.get(f"{name}_keys", ()))
+        keys += [key for value in constants if value is not None for key in value.ravel().tolist()]
+        defaults = inputs.get(f"{name}_defaults")
+        for at, (key, values) in enumerate(
+            zip(keys, outputs.get(f"{name}_values", ()), strict=False)
+        ):
+            text = key.decode(errors="replace")
+            if kind != "dense":
+                yield Feature(text, values)
+                continue
+            shape = (parser.attr(f"{name}_shapes")[at:] or [()])[0] or ()
+            required = not defaults or 0 in (defaults[at].shape or ())
+            yield Feature(text, values, math.prod(n or 1 for n in shape), None in shape, required)
+
+
+def _by_argument(node: Node, arguments: Any, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+    rest = iter(tensors)
+    return {a.name: list(islice(rest, len(opdefs.arg_dtypes(a, node.attrs)))) for a in arguments}

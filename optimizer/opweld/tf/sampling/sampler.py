@@ -1,23 +1,26 @@
-"""Whole requests for a signature: dense, sparse and ragged inputs, and `tf.Example`s."""
+"""Whole requests for a signature: dense, sparse and ragged inputs, and strings that are parsed."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
-from opweld.backend import Arrays, Sample, TensorSpec
+from opweld.backend import Arrays, Hints, Probe, Sample, TensorSpec
 from opweld.errors import LimitError
+from opweld.measure.extremes import Edit, value_probes
+from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.protos import tensor_named
 from opweld.tf.model import Model
 from opweld.tf.sampling.composites import components
-from opweld.tf.sampling.domains import Domain, domain_of
-from opweld.tf.sampling.examples import draw_examples
-from opweld.tf.sampling.values import Style, draw, draw_lengths
+from opweld.tf.sampling.domains import domain_of
+from opweld.tf.sampling.encodings import ENCODERS
+from opweld.tf.sampling.landmarks import Landmarks
+from opweld.tf.sampling.partitions import list_roles
+from opweld.tf.sampling.values import Drawer, Style
 from opweld.tf.sampling.warmup import read_warmup
 
 # Sizes and ranks vary because the graph rarely says which it can take.
@@ -32,8 +35,8 @@ _CHECKS = (
     Style(batch=128, missing=0.1),
     Style(batch=131, steps=4, longest_list=4),
 )
-_WILD = Style(batch=5, steps=2, edges=0.8, wild=True)
-_MOST_WILD_INPUTS = 8
+_SMALL, _LARGE = Style(batch=5, steps=2), Style(batch=32, steps=2)
+_WILD_SHARES = (0.8, 0.1, 0.02)
 _MOST_VALUES = 200_000_000
 
 
@@ -42,86 +45,84 @@ class GraphSampler:
 
     def __init__(self, model: Model) -> None:
         self._model = model.copy()
-        self._domain = cache(lambda tensor: domain_of(tensor, self._model.assets))
-        folder = model.export.folder
-        self._warmup = read_warmup(folder, model.signatures) if folder else []
+        assets, folder = self._model.assets, model.export.folder
+        self._domain = cache(partial(domain_of, assets=assets, parsers=ENCODERS, marks=Landmarks()))
+        self._roles = cache(self._find_roles)
+        self._warmup, self.warnings = read_warmup(folder, model.signatures) if folder else ([], [])
+
+    def hints(self, signature: str) -> dict[str, Hints]:
+        inputs = self._model.signatures[signature].inputs
+        hints = {key: self._domain(self._tensor(spec)).hints for key, spec in inputs.items()}
+        sizes = [key for key, role in self._roles(signature).items() if role != "values"]
+        return hints | dict.fromkeys(sizes, Hints(is_size=True))
 
     def checks(self, signature: str) -> list[Sample]:
-        inputs = self._model.signatures[signature].inputs
-        rng = np.random.default_rng(0)
-        requests = [self._request(rng, inputs, style) for style in _CHECKS]
-        requests += self._out_of_range(rng, inputs)
+        requests = [self._request(signature, style, seed) for seed, style in enumerate(_CHECKS)]
         warmup = [sample for sample in self._warmup if sample.signature == signature]
-        return warmup + [Sample(signature, feeds, "generated") for feeds in requests]
+        generated = [Sample(signature, feeds, "generated") for feeds in requests]
+        return [*warmup, *generated, *self._probes_inside_strings(signature)]
 
     def typical(self, signature: str, batch: int) -> Arrays:
+        return self._request(signature, Style(batch), batch)
+
+    def _probes_inside_strings(self, signature: str) -> Iterator[Sample]:
+        """The verifier makes its own probes, but cannot reach values that are serialized."""
         inputs = self._model.signatures[signature].inputs
-        return self._request(np.random.default_rng(batch), inputs, Style(batch))
+        if not any(self._domain(self._tensor(spec)).parser for spec in inputs.values()):
+            return
 
-    def _out_of_range(
-        self, rng: np.random.Generator, inputs: Mapping[str, TensorSpec]
-    ) -> Iterator[Arrays]:
-        """One input at a time, or the first refusal would hide the others."""
-        keys = [k for k, spec in inputs.items() if "int" in spec.dtype or self._of(spec).parser]
-        for key in keys[:: 1 + len(keys) // _MOST_WILD_INPUTS]:
-            tame = self._request(rng, inputs, replace(_WILD, edges=0.0))
-            if key in tame and not components(self._model.graph, key, inputs):
-                yield tame | {key: self._dense(rng, inputs[key], _WILD)}
+        def build(style: Style, edit: Edit) -> Arrays:
+            return self._request(signature, replace(style, edit=edit), 0)
 
-    def _of(self, spec: TensorSpec) -> Domain:
-        return self._domain(tensor_named(self._model.graph, spec.name))
+        yield from value_probes(signature, partial(build, _SMALL), partial(build, _LARGE))
+        for seed, share in enumerate(_WILD_SHARES):
+            feeds = self._request(signature, replace(_SMALL, edges=share, wild=True), seed)
+            yield Sample(signature, feeds, "generated", Probe("ids outside their tables"))
 
-    def _request(
-        self, rng: np.random.Generator, inputs: Mapping[str, TensorSpec], style: Style
-    ) -> Arrays:
-        # All lists in a request share their lengths, so that ids and weights line up.
-        lengths = draw_lengths(rng, style.batch, style)
-        feeds: Arrays = {}
-        for key, spec in inputs.items():
-            if key not in feeds:
-                feeds |= self._list_input(rng, key, inputs, lengths, style)
-            if key not in feeds and not (spec.optional and (spec.shape == () or style.missing)):
-                feeds[key] = self._dense(rng, spec, style)
-        return {key: feeds[key] for key in inputs if key in feeds}
+    def _tensor(self, spec: TensorSpec) -> Tensor:
+        return tensor_named(self._model.graph, spec.name)
 
-    def _dense(self, rng: np.random.Generator, spec: TensorSpec, style: Style) -> NDArray[Any]:
-        domain = self._of(spec)
+    def _find_roles(self, signature: str) -> dict[str, str]:
+        """The inputs that are parts of a sparse or ragged value."""
+        graph, found = self._model.graph, self._model.signatures[signature]
+        named = (components(graph, key, found.inputs) for key in found.inputs)
+        by_name = {key: role for parts in named for role, key in parts.items()}
+        return list_roles(graph, found) | by_name
+
+    def _request(self, signature: str, style: Style, seed: int) -> Arrays:
+        drawer = Drawer(np.random.default_rng(seed), style, self._domain, ENCODERS)
+        roles = self._roles(signature)
+        return {
+            key: self._part(drawer, spec, roles[key]) if key in roles else self._dense(drawer, spec)
+            for key, spec in self._model.signatures[signature].inputs.items()
+            if key in roles or not (spec.optional and (spec.shape == () or style.missing))
+        }
+
+    def _dense(self, drawer: Drawer, spec: TensorSpec) -> NDArray[Any]:
+        style, domain = drawer.style, self._domain(self._tensor(spec))
         rank = 0 if domain.may_be_scalar and style.steps > 1 else style.rank
         declared = spec.shape if spec.shape is not None else (None,) * rank
         if domain.parser and spec.shape is None:
-            declared = () if domain.parser.op == "ParseSingleExample" else (None,)
+            declared = () if "Single" in domain.parser.op else (None,)
         sizes = iter([style.batch, *[domain.width or style.steps] * len(declared)])
         shape = tuple(next(sizes) if size is None else size for size in declared)
         if math.prod(shape) > _MOST_VALUES:
             raise LimitError(f"a request for {spec.name!r} has more than {_MOST_VALUES:,} values")
-        if domain.parser:
-            examples = draw_examples(rng, domain.parser, self._domain, math.prod(shape), style)
-            return np.array(examples, object).reshape(shape)
-        return draw(rng, domain, tf.as_dtype(spec.dtype), shape, style)
+        return drawer.draw(self._tensor(spec), shape)
 
-    def _list_input(
-        self,
-        rng: np.random.Generator,
-        key: str,
-        inputs: Mapping[str, TensorSpec],
-        lengths: NDArray[Any],
-        style: Style,
-    ) -> Arrays:
-        """All components of the sparse or ragged input that `key` belongs to, if it does."""
-        parts = components(self._model.graph, key, inputs)
-        if not parts:
-            return {}
-        spec = inputs[parts["values"]]
-        shape = (int(lengths.sum()), *(size or 1 for size in (spec.shape or ())[1:]))
+    def _part(self, drawer: Drawer, spec: TensorSpec, role: str) -> NDArray[Any]:
+        lengths = drawer.lengths(drawer.style.batch)
+        if role == "values":
+            inner = (size or 1 for size in (spec.shape or ())[1:])
+            return drawer.draw(self._tensor(spec), (int(lengths.sum()), *inner))
         splits = np.concatenate([[0], lengths.cumsum()])
         rows = np.repeat(np.arange(len(lengths)), lengths)
-        arrays = {
-            "values": draw(rng, self._of(spec), tf.as_dtype(spec.dtype), shape, style),
+        return {
+            "lengths": lengths,
             "row_splits": splits,
+            "row_starts": splits[:-1],
+            "row_limits": splits[1:],
+            "row_ids": rows,
             "indices": np.stack([rows, np.arange(len(rows)) - splits[rows]], axis=1),
             "dense_shape": np.array([len(lengths), max(1, lengths.max())]),
-        }
-        return {
-            name: arrays[role] if role == "values" else arrays[role].astype(inputs[name].dtype)
-            for role, name in parts.items()
-        }
+        }[role].astype(spec.dtype)

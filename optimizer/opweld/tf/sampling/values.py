@@ -1,15 +1,21 @@
 """Draws values from a domain."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from opweld.measure.extremes import Edit
+from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.sampling.domains import Domain
 
 _ODD_STRINGS = [b" ", b"0", b"-1", b"a\0b", b"\xff\xfe", "\u00e9\u63a8".encode(), b"x" * 300]
+# An input that has this much taken from it, such as a timestamp, is itself about that large.
+_LARGE_OFFSET = 1000
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,41 @@ class Style:
     missing: float = 0.0  # The share of values that are missing.
     edges: float = 0.0  # The share of values at a boundary, or oddly spelled.
     wild: bool = False  # Whether edges may be out of range, so that the request is refused.
+    edit: Edit = lambda array, hints: array
 
 
-def draw_lengths(rng: np.random.Generator, rows: int, style: Style) -> NDArray[Any]:
-    lengths = rng.integers(1, style.longest_list + 1, rows)
-    return np.where(rng.random(rows) < style.missing, 0, lengths)
+# Makes this many strings that a parser op accepts.
+Encoder = Callable[["Drawer", Node, int], list[bytes]]
 
 
-def draw(
+@dataclass
+class Drawer:
+    """Draws the values of one request."""
+
+    rng: np.random.Generator
+    style: Style
+    domain: Callable[[Tensor], Domain]
+    encoders: Mapping[str, Encoder]
+    _lengths: dict[tuple[int, int], NDArray[Any]] = field(default_factory=dict)
+
+    def lengths(self, rows: int, longest: int | None = None) -> NDArray[Any]:
+        """The same for all lists of a request, so that ids and their weights line up."""
+        longest = longest or self.style.longest_list
+        if (rows, longest) not in self._lengths:
+            absent = self.rng.random(rows) < self.style.missing
+            self._lengths[rows, longest] = ~absent * self.rng.integers(1, longest + 1, rows)
+        return self._lengths[rows, longest]
+
+    def draw(self, tensor: Tensor, shape: tuple[int, ...]) -> NDArray[Any]:
+        domain = self.domain(tensor)
+        if parser := domain.parser:
+            texts = self.encoders[parser.op](self, parser, math.prod(shape))
+            return np.array(texts, object).reshape(shape)
+        values = _plain(self.rng, domain, tensor.dtype, shape, self.style)
+        return self.style.edit(values, domain.hints)
+
+
+def _plain(
     rng: np.random.Generator, domain: Domain, dtype: tf.DType, shape: tuple[int, ...], style: Style
 ) -> NDArray[Any]:
     if dtype == tf.bool:
@@ -87,4 +120,8 @@ def _reals(
         return rng.uniform(min(limits) - 1, max(limits) + 1, shape), limits
     if domain.is_positive:
         return rng.uniform(0.1, 3, shape), [1.0]
+    zeros = [zero for zero in domain.hints.zeros if zero.size == 1 or zero.shape == shape[-1:]]
+    offsets = [np.where(np.abs(zero) > _LARGE_OFFSET, zero, 0).squeeze() for zero in zeros]
+    if any(offset.any() for offset in offsets):
+        return rng.normal(size=shape) + max(offsets, key=np.count_nonzero), []
     return rng.normal(size=shape), [0.0, 1.0, -1.0, *limits]

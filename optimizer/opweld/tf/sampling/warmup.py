@@ -6,6 +6,7 @@ Its schemas ship only with Serving's client package, so the few fields are read 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +20,33 @@ from tensorflow.python.lib.io.tf_record import tf_record_iterator
 
 from opweld.backend import Arrays, Sample, Signature
 from opweld.errors import LimitError, ModelError
+from opweld.measure.requests import DEFAULT_SIGNATURE, ignored_keys_warning
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _MOST_RECORDS = 1000  # TensorFlow Serving's own limit.
 _MOST_VALUES = 100_000_000
-_CLASSIFY_LOG, _REGRESS_LOG, _PREDICT_LOG = 2, 3, 6
+# The kinds of record, by their field in a PredictionLog.
+_CLASSIFY, _REGRESS, _MULTI_INFERENCE, _SESSION_RUN, _PREDICT, _PREDICT_STREAMED = range(2, 8)
 
 
-def read_warmup(folder: Path, signatures: Mapping[str, Signature]) -> list[Sample]:
-    """The file's requests for these signatures."""
+def read_warmup(
+    folder: Path, signatures: Mapping[str, Signature]
+) -> tuple[list[Sample], list[str]]:
+    """The file's requests for these signatures, and warnings about them."""
     if not (folder / WARMUP_FILE).is_file():
-        return []
+        return [], []
     try:
         records = itertools.islice(tf_record_iterator(str(folder / WARMUP_FILE)), _MOST_RECORDS)
-        samples = [sample for record in records for sample in _samples(record)]
+        found = [sample for record in records for sample in _samples(record, signatures)]
     except (tf.errors.OpError, DecodeError, TypeError, ValueError) as error:
         raise ModelError(f"{WARMUP_FILE} is damaged: {error}") from None
-    return [
-        sample
-        for sample in samples
-        if sample.signature in signatures
-        and sample.feeds.keys() <= signatures[sample.signature].inputs.keys()
-    ]
+    samples, ignored = [], set()
+    for sample in (sample for sample in found if sample.signature in signatures):
+        inputs = signatures[sample.signature].inputs
+        feeds = {key: array for key, array in sample.feeds.items() if key in inputs}
+        ignored |= sample.feeds.keys() - feeds.keys()
+        samples.append(replace(sample, feeds=feeds))
+    return samples, [ignored_keys_warning(WARMUP_FILE, ignored)] if ignored else []
 
 
 def _fields(message: bytes, *path: int) -> list[Any]:
@@ -52,12 +58,37 @@ def _fields(message: bytes, *path: int) -> list[Any]:
     return values
 
 
-def _samples(record: bytes) -> Iterator[Sample]:
-    for kind in (_CLASSIFY_LOG, _REGRESS_LOG, _PREDICT_LOG):
+def _samples(record: bytes, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
+    for kind in (_CLASSIFY, _REGRESS):
         for request in _fields(record, kind, 1):
-            signature = b"".join(_fields(request, 1, 3)).decode() or "serving_default"
-            feeds = _tensors(request) if kind == _PREDICT_LOG else _examples(request)
-            yield Sample(signature, feeds, "warmup")
+            yield Sample(_signature(request), _examples(request), "warmup")
+    for request in _fields(record, _MULTI_INFERENCE, 1):
+        for task in _fields(request, 1):
+            yield Sample(_signature(task), _examples(request), "warmup")
+    for kind in (_PREDICT, _PREDICT_STREAMED):
+        for request in _fields(record, kind, 1):
+            yield Sample(_signature(request), _tensors(request), "warmup")
+    for request in _fields(record, _SESSION_RUN, 1):
+        yield from _session_run(request, signatures)
+
+
+def _signature(request: bytes) -> str:
+    return b"".join(_fields(request, 1, 3)).decode() or DEFAULT_SIGNATURE
+
+
+def _session_run(request: bytes, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
+    """It names tensors, unless it says that its names are a signature's keys."""
+    tensors = _tensors(request)
+    if any(_fields(request, 6)):
+        yield Sample(_signature(request), tensors, "warmup")
+        return
+    fed = {name if ":" in name else f"{name}:0": array for name, array in tensors.items()}
+    for name, signature in signatures.items():
+        inputs = signature.inputs.items()
+        if fed and all(spec.optional or spec.name in fed for _, spec in inputs):
+            yield Sample(
+                name, {k: fed[spec.name] for k, spec in inputs if spec.name in fed}, "warmup"
+            )
 
 
 def _tensors(request: bytes) -> Arrays:

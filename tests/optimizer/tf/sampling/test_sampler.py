@@ -1,6 +1,6 @@
-import numpy as np
 import pytest
 import tensorflow as tf
+from google.protobuf import descriptor_pb2
 
 from opweld.backend import RejectedError
 from opweld.errors import ModelError
@@ -14,7 +14,7 @@ def answers(source):
     result = rewrite(source)
     sampler, accepted = backend.sampler(result.model), []
     result.runtimes[0].run("serving_default", sampler.typical("serving_default", 33))
-    for sample in sampler.checks("serving_default"):
+    for sample in (sample for sample in sampler.checks("serving_default") if not sample.probe):
         try:
             accepted.append(sample.feeds | result.runtimes[0].run(sample.signature, sample.feeds))
         except RejectedError:
@@ -87,23 +87,133 @@ def test_lengths_fit_their_sequences(tmp_path):
     assert {0, 20} <= seen(answers(export(build, tmp_path)), "lengths")
 
 
+def repeated(lengths):
+    return tf.repeat(tf.range(tf.size(lengths)), lengths)
+
+
+def starts_to_rows(starts, ids):
+    splits = tf.concat([starts, tf.shape(ids)], 0)
+    return repeated(splits[1:] - splits[:-1])
+
+
+ROW_IDS = {
+    "splits": lambda cuts, ids: repeated(cuts[1:] - cuts[:-1]),
+    "starts": starts_to_rows,
+    "lengths": lambda cuts, ids: repeated(cuts),
+    "row ids": lambda cuts, ids: cuts,
+}
+RAGGED = ["row_splits", "row_lengths", "row_starts", "row_limits", "value_rowids"]
+
+
+@pytest.mark.parametrize("spelling", [*ROW_IDS, *RAGGED])
+def test_flat_values_fit_their_partition_whatever_their_names(tmp_path, spelling):
+    def build():
+        ids, cuts = (placeholder(name, [None], tf.int32) for name in "ab")
+        rows = tf.gather(floats(11, 3), ids) * placeholder("c", [None])[:, None]
+        if spelling in RAGGED:
+            return {"y": getattr(tf.RaggedTensor, f"from_{spelling}")(rows, cuts).to_tensor()}
+        return {"y": tf.math.segment_sum(rows, ROW_IDS[spelling](cuts, ids))}
+
+    accepted = answers(export(build, tmp_path))
+    assert len(accepted) >= 7
+    assert any(len(a["y"]) == 131 < len(a["a"]) for a in accepted)
+
+
+def csv_lines(text):
+    word, number = tf.io.decode_csv(text, [[""], tf.zeros([0])], ";", select_cols=[1, 3])
+    return word, number
+
+
+def weighted_tags(text):
+    pairs = tf.reshape(tf.strings.split(tf.strings.split(text, "|").values, ":").values, [-1, 2])
+    return pairs[:, 0], tf.strings.to_number(pairs[:, 1])
+
+
+def sequence_examples(text):
+    context = {"age": tf.io.FixedLenFeature([2], tf.float32)}
+    steps = {"word": tf.io.FixedLenSequenceFeature([], tf.string)}
+    parsed = tf.io.parse_sequence_example(text, context, steps)
+    return parsed[1]["word"], parsed[0]["age"]
+
+
+def example_lists(text):
+    files = descriptor_pb2.FileDescriptorSet()
+    lists = files.file.add(name="lists.proto").message_type.add(name="List")
+    lists.field.add(name="examples", number=1, type="TYPE_BYTES", label="LABEL_REPEATED")
+    source = b"bytes://" + files.SerializeToString()
+    _, [examples] = tf.io.decode_proto(text, "List", ["examples"], [tf.string], source)
+    spec = {"word": tf.io.VarLenFeature(tf.string), "number": tf.io.VarLenFeature(tf.float32)}
+    parsed = tf.io.parse_example(tf.reshape(examples, [-1]), spec)
+    return parsed["word"].values, parsed["number"].values
+
+
+@pytest.mark.parametrize("parse", [csv_lines, weighted_tags, sequence_examples, example_lists])
+def test_what_is_inside_a_parsed_string_suits_the_ops_behind_the_parser(tmp_path, parse):
+    def build():
+        word, number = parse(placeholder("text", [None], tf.string))
+        return {"found": vocabulary().lookup(word), "number": number}
+
+    accepted = answers(export(build, tmp_path))
+    assert len(accepted) == 9
+    assert seen(accepted, "found") == {-1, 0, 1}
+    assert len(seen(accepted, "number")) >= 10
+
+
 def field(number, *parts):
     payload = b"".join(parts)
     assert len(payload) < 128
     return bytes([number << 3 | 2, len(payload)]) + payload
 
 
-def test_warmup_requests_are_used(tmp_path):
-    source = export(lambda: {"y": -placeholder("x", [None])}, tmp_path)
-    tensor = tf.make_tensor_proto([42.0]).SerializeToString()
-    request = field(1, field(1, b"name")), field(2, field(1, b"x"), field(2, tensor))
+def tensor_entry(name):
+    return field(2, field(1, name), field(2, tf.make_tensor_proto([42.0]).SerializeToString()))
+
+
+SPEC = field(1, field(1, b"name"))
+EXAMPLES = field(2, field(1, field(1, b"one")))
+IS_ALIAS = bytes([6 << 3, 1])
+
+
+def warmed_up(folder, record):
+    def build():
+        return {"y": -placeholder("x", [None]), "z": placeholder("inputs", [None], tf.string)}
+
+    source = export(build, folder)
     (source.path / WARMUP_FILE).parent.mkdir()
     with tf.io.TFRecordWriter(str(source.path / WARMUP_FILE)) as writer:
-        writer.write(field(6, field(1, *request)))
-    sample = backend.sampler(rewrite(source).model).checks("serving_default")[0]
-    assert sample.origin == "warmup"
-    assert np.array_equal(sample.feeds["x"], [42])
+        writer.write(record)
+    return source
 
+
+@pytest.mark.parametrize(
+    ("kind", "request_parts", "feeds"),
+    [
+        (2, [SPEC, EXAMPLES], {"inputs": [b"one"]}),
+        (3, [SPEC, EXAMPLES], {"inputs": [b"one"]}),
+        (4, [field(1, SPEC), EXAMPLES], {"inputs": [b"one"]}),
+        (5, [SPEC, tensor_entry(b"x"), IS_ALIAS], {"x": [42]}),
+        (5, [SPEC, tensor_entry(b"x:0"), tensor_entry(b"inputs")], {"x": [42], "inputs": [42]}),
+        (6, [SPEC, tensor_entry(b"x")], {"x": [42]}),
+        (7, [SPEC, tensor_entry(b"x")], {"x": [42]}),
+    ],
+)
+def test_every_kind_of_warmup_record_is_used(tmp_path, kind, request_parts, feeds):
+    source = warmed_up(tmp_path, field(kind, field(1, *request_parts)))
+    sampler = backend.sampler(rewrite(source).model)
+    sample = sampler.checks("serving_default")[0]
+    assert (sample.origin, sampler.warnings) == ("warmup", [])
+    assert {key: array.tolist() for key, array in sample.feeds.items()} == feeds
+
+
+def test_a_warmup_record_with_an_unknown_key_gives_a_warning(tmp_path):
+    source = warmed_up(tmp_path, field(6, field(1, tensor_entry(b"x"), tensor_entry(b"label"))))
+    sampler = backend.sampler(rewrite(source).model)
+    assert list(sampler.checks("serving_default")[0].feeds) == ["x"]
+    assert "which were ignored: 'label'" in sampler.warnings[0]
+
+
+def test_a_damaged_warmup_file_is_named(tmp_path):
+    source = warmed_up(tmp_path, b"")
     (source.path / WARMUP_FILE).write_bytes(b"not a record file")
     with pytest.raises(ModelError, match="warmup_requests is damaged"):
         backend.sampler(rewrite(source).model)
