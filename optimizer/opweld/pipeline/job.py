@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 from opweld.backend import backend_for
 from opweld.config import Config
@@ -90,7 +91,9 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
             # Imported here, since it needs TensorFlow.
             from opweld.tf.recipes.verifying import verify_recipes
 
-            checked = verify_recipes(model, job.recipes, own, runner, job.config, scratch)
+            checked = verify_recipes(
+                cast(Any, model), job.recipes, own, runner, job.config, scratch
+            )
             baseline.warnings += checked.warnings
             notes += checked.notes
             reference.excuses = checked.is_outside
