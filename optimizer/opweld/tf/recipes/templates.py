@@ -14,6 +14,7 @@ from opweld.tf.graph import opdefs
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import FLOW_OPS, PLACEHOLDERS, Node, Tensor
 from opweld.tf.graph.protos import split_name, write_graph
+from opweld.tf.io.upgrading import upgrade
 from opweld.tf.recipes.attributes import dtype_named, from_plain
 
 
@@ -66,8 +67,11 @@ def build_template(
     for position, tensor in enumerate(tensors):
         graph.add_result(graph.unused_name(f"opweld/result{position}"), tensor)
     try:
+        upgrade(graph)
         with tf.Graph().as_default():
             tf.import_graph_def(write_graph(graph), name="")
+    except ModelError as error:
+        raise RecipeError(str(error)) from None
     except (ValueError, tf.errors.OpError) as error:
         raise RecipeError(f"TensorFlow refuses it: {error}") from None
     return Template(graph, placeholders, weights, tensors)
