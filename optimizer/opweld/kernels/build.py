@@ -1,90 +1,104 @@
-"""Builds the op libraries. Importing this does not import TensorFlow.
-
-A library is the `.cc` files that `_SOURCES` lists for it.
-"""
+"""Builds the op libraries. Importing this does not import TensorFlow."""
 
 import importlib.util
 import platform
 import subprocess
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from opweld.errors import CompilerError
+from opweld.kernels.linking import FRAMEWORK, link, link_key
 from opweld.kernels.toolchain import (
     SOURCES,
     Unit,
     cached,
     compile_units,
     digest,
+    prebuilt,
     run_compiler,
     units_of,
 )
 
-Library = Literal["ops", "kunpeng", "onnx"]
+Library = Literal["ops", "preload", "object", "kunpeng", "onnx"]
 
-_SOURCES: dict[Library, tuple[str, ...]] = {
-    "ops": ("core/**/*.cc", "tensorflow/*.cc", "tensorflow/ops/*.cc"),
-    "kunpeng": ("core/*.cc", "tensorflow/*.cc", "tensorflow/kunpeng/*.cc"),
-    "onnx": ("core/**/*.cc", "onnxruntime/*.cc"),
+
+@dataclass(frozen=True)
+class _Product:
+    file: str
+    # Patterns of source files, and the linker's list of what to export.
+    sources: tuple[str, ...]
+    exports: str = "tensorflow/exports.map"
+    needed: tuple[str, ...] = ()
+
+
+_CORE = "core/**/*.cc"
+_BINDING = "tensorflow/*.cc"
+_OPS = (_CORE, _BINDING, "tensorflow/ops/*.cc")
+_LINKED = "tensorflow/start/linked.cc"
+_PRODUCTS: dict[Library, _Product] = {
+    "ops": _Product("libopweld_ops.so", (*_OPS, _LINKED), needed=(FRAMEWORK,)),
+    "preload": _Product(
+        "libopweld_preload.so",
+        (*_OPS, "tensorflow/start/preloaded.cc"),
+        "tensorflow/start/preloaded.map",
+    ),
+    "object": _Product("opweld_ops.o", (*_OPS, _LINKED)),
+    "kunpeng": _Product(
+        "libopweld_kunpeng.so",
+        ("core/*.cc", _BINDING, "tensorflow/kunpeng/*.cc", _LINKED),
+        needed=(FRAMEWORK,),
+    ),
+    "onnx": _Product("libopweld_onnx.so", (_CORE, "onnxruntime/*.cc"), "onnxruntime/exports.map"),
 }
-
-_FRAMEWORK = "libtensorflow_framework.so.2"
-_LINK_FLAGS = ("-shared", "-s", "-Wl,-z,nodelete", "-Wl,-z,noexecstack", "-pthread")
 
 
 def build(library: Library, machine: str = platform.machine()) -> Path:
-    """The path of `libopweld_<library>.so` for `machine`, compiled now unless it is cached."""
-    units = _units(library, machine)
-    exports = SOURCES / ("onnxruntime" if library == "onnx" else "tensorflow") / "exports.map"
-    key = digest([*_LINK_FLAGS, exports.read_bytes(), *(unit.key() for unit in units)])
+    """The path of the library for `machine`, compiled now unless it is cached or came built."""
+    product, units = _PRODUCTS[library], _units(library, machine)
 
-    def link(out: Path) -> None:
-        inputs: list[str | Path] = ["-Xlinker", f"--version-script={exports}"]
-        inputs += compile_units(units)
-        if library != "onnx":
-            inputs += ["-Wl,--no-as-needed", _framework_stub(machine), "-Wl,--as-needed"]
-        run_compiler(machine, [*_LINK_FLAGS, *inputs, "-o", out])
+    def make(out: Path) -> None:
+        objects = compile_units([_with_headers(unit) for unit in units])
+        if library == "object":
+            _join(machine, objects, out)
+        else:
+            link(machine, objects, SOURCES / product.exports, product.needed, out)
 
-    return cached(f"{machine}-{key}/libopweld_{library}.so", link)
+    return cached(_cache_name(library, machine, units), make)
 
 
-def write_object(out: Path) -> None:
-    """The native ops as one object file, for a server that links its ops in."""
-    machine = platform.machine()
-    objects = compile_units(_units("ops", machine))
-    run_compiler(machine, ["-r", "-nostdlib", "-Wl,--force-group-allocation", *objects, "-o", out])
-    # Or the server could call our copy of an inline function, built for a wider instruction set.
-    subprocess.run(["objcopy", "--keep-global-symbol=opweld_registered_ops", out], check=True)
+def came_built(machine: str) -> bool:
+    """Whether this installation has that machine's libraries without a compiler."""
+    return prebuilt(_cache_name("ops", machine, _units("ops", machine))) is not None
 
 
 def _units(library: Library, machine: str) -> list[Unit]:
-    sources = [file for pattern in _SOURCES[library] for file in SOURCES.glob(pattern)]
-    units = units_of(sources, machine, ["-DOPWELD_LIBRARY"])
-    binding = SOURCES / "tensorflow"
-    return [_with_tensorflow(u) if u.source.is_relative_to(binding) else u for u in units]
+    patterns = _PRODUCTS[library].sources
+    return units_of([file for pattern in patterns for file in SOURCES.glob(pattern)], machine)
 
 
-def _with_tensorflow(unit: Unit) -> Unit:
-    """Only the binding can see TensorFlow's headers."""
-    headers = _tensorflow_headers()
-    api_version = digest([(headers / "tensorflow/c/kernels.h").read_bytes()])
-    return replace(unit, flags=(*unit.flags, f"-DOPWELD_KERNEL_API={api_version}"), include=headers)
+def _cache_name(library: Library, machine: str, units: list[Unit]) -> str:
+    product = _PRODUCTS[library]
+    linked = link_key(SOURCES / product.exports, product.needed)
+    return f"{machine}-{digest([linked, *(unit.key() for unit in units)])}/{product.file}"
 
 
-def _tensorflow_headers() -> Path:
+def _with_headers(unit: Unit) -> Unit:
+    """Only the binding sees TensorFlow's headers. Its C API is stable, so any release's will do."""
+    if not unit.source.is_relative_to(SOURCES / "tensorflow"):
+        return unit
     spec = importlib.util.find_spec("tensorflow")
     if spec is None or spec.origin is None:
         raise CompilerError("the kernels need TensorFlow's headers, but it is not installed")
-    return Path(spec.origin).parent / "include"
+    return replace(unit, include=Path(spec.origin).parent / "include")
 
 
-def _framework_stub(machine: str) -> Path:
-    """An empty library with TensorFlow's soname.
-
-    Linking against the real one would record its symbol versions, and tie ours to one release.
-    """
-    arguments = ("-shared", f"-Wl,-soname,{_FRAMEWORK}", "-x", "c++", "/dev/null")
-    return cached(
-        f"{machine}-stub/{_FRAMEWORK}", lambda out: run_compiler(machine, [*arguments, "-o", out])
-    )
+def _join(machine: str, objects: list[Path], out: Path) -> None:
+    """Makes one object file, for a server that links its ops in."""
+    run_compiler(machine, ["-r", "-nostdlib", "-Wl,--force-group-allocation", *objects, "-o", out])
+    # Or the server could call our copy of an inline function, built for a wider instruction set.
+    objcopy = run_compiler(machine, ["-print-prog-name=objcopy"]).strip()
+    try:
+        subprocess.run([objcopy, "--keep-global-symbol=opweld_registered_ops", out], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CompilerError(f"the kernels need binutils' objcopy: {error}") from None

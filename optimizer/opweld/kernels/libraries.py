@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from opweld.kernels.build import Library, build
+from opweld.kernels.build import Library, build, came_built
 from opweld.kernels.toolchain import PATHS, find_compiler
 
 _PREFIXES: dict[Library, str] = {"ops": "Opweld", "kunpeng": "KP"}
@@ -27,11 +27,12 @@ def libraries_for(op_names: Iterable[str]) -> list[Library]:
 
 
 def machines() -> list[str]:
-    """This machine, and each that has a cross compiler unless OPWELD_CROSS_COMPILE is 0."""
+    """This machine, and each other that can be built for, unless OPWELD_CROSS_COMPILE is 0."""
     here = platform.machine()
     if os.environ.get("OPWELD_CROSS_COMPILE") == "0":
         return [here]
-    return [here, *(machine for machine in PATHS if machine != here and find_compiler(machine))]
+    others = (machine for machine in PATHS if machine != here)
+    return [here, *(other for other in others if find_compiler(other) or came_built(other))]
 
 
 def load_for(op_names: Iterable[str]) -> None:
@@ -46,10 +47,10 @@ def install_for(op_names: Iterable[str], folder: Path) -> None:
         install(library, folder)
 
 
-def install(library: Library, folder: Path) -> None:
+def install(library: Library, folder: Path, subfolder: str = "lib") -> None:
     for machine in machines():
         built = build(library, machine)
-        destination = folder / "lib" / machine
+        destination = folder / subfolder / machine
         destination.mkdir(parents=True, exist_ok=True)
         shutil.copy(built, destination)
 

@@ -22,6 +22,8 @@ from filelock import FileLock
 from opweld.errors import CompilerError
 
 SOURCES = Path(__file__).parent
+# `make wheel` puts compiled libraries here, laid out as in the cache.
+PREBUILT = SOURCES / "prebuilt"
 
 # Contraction is off so that `a * b + c` rounds as it does in TensorFlow. Code asks for `fma`.
 FLAGS = (
@@ -59,7 +61,7 @@ class Unit:
     source: Path
     machine: str
     flags: tuple[str, ...]
-    # Third-party headers, which are keyed by `flags` alone.
+    # Third-party headers, which are no part of the key.
     include: Path | None = None
 
     def key(self) -> str:
@@ -94,7 +96,7 @@ def find_compiler(machine: str) -> list[str] | None:
     return next((words for words in map(shlex.split, names) if shutil.which(words[0])), None)
 
 
-def run_compiler(machine: str, arguments: Sequence[str | Path]) -> None:
+def run_compiler(machine: str, arguments: Sequence[str | Path]) -> str:
     compiler = find_compiler(machine)
     if compiler is None:
         raise CompilerError(
@@ -109,12 +111,19 @@ def run_compiler(machine: str, arguments: Sequence[str | Path]) -> None:
             f"{compiler[0]} could not build the kernels; `--target portable` needs no compiler.\n"
             f"{done.stderr[:4000]}"
         )
+    return done.stdout
 
 
-def cached(name: str, make: Callable[[Path], None]) -> Path:
+def prebuilt(name: str) -> Path | None:
+    """The file `name`, if the wheel or a shared cache has it."""
+    folders = filter(None, (str(PREBUILT), os.environ.get(SHARED_KERNELS)))
+    return next((path for folder in folders if (path := Path(folder, name)).exists()), None)
+
+
+def cached(name: str, make: Callable[[Path], object]) -> Path:
     """The cache's file `name`. If it is missing, one process calls `make` while others wait."""
-    if (shared := os.environ.get(SHARED_KERNELS)) and Path(shared, name).exists():
-        return Path(shared, name)
+    if ready := prebuilt(name):
+        return ready
     path = cache_folder() / "kernels" / name
     if path.exists():
         return path

@@ -11,7 +11,6 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
-from functools import cache
 from typing import Any, ClassVar, TypeVar, get_args, get_type_hints
 
 import numpy as np
@@ -53,7 +52,6 @@ def decode(encoded: bytes, kind: type[_P]) -> _P:
     return plan
 
 
-@cache
 def classes_of(kind: type[Plan]) -> dict[str, Any]:
     """The dataclasses and enums that the plan's annotations reach, subclasses included."""
     found: dict[str, Any] = {}

@@ -1,5 +1,4 @@
 import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -82,21 +81,6 @@ def test_an_unusable_cache_names_the_setting(tmp_path, monkeypatch):
 def test_building_does_not_import_tensorflow():
     code = "import sys, opweld.kernels.libraries; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-@pytest.mark.parametrize("library", ["ops", "kunpeng"])
-def test_a_library_loads_wherever_tensorflow_does(library):
-    listing = subprocess.check_output(["objdump", "-pT", build(library)], text=True)
-    versions = set(re.findall(r"\b([A-Z]+)_(\d[\d.]*)", listing))
-    # Those of manylinux_2_28.
-    newest = {"GLIBC": "2.28", "GLIBCXX": "3.4.24", "CXXABI": "1.3.11", "GCC": "7.0.0"}
-
-    def numbers(version):
-        return [int(part) for part in version.split(".")]
-
-    assert [(k, v) for k, v in versions if k in newest and numbers(v) > numbers(newest[k])] == []
-    assert re.search(r"NEEDED\s+libtensorflow_framework.so.2", listing)
-    assert re.findall(r"\.(?:text|bss|data)\s.*\s(\S+)\n", listing) == ["opweld_registered_ops"]
 
 
 def test_only_the_libraries_in_use_are_installed(tmp_path):

@@ -12,13 +12,6 @@
 
 #include "core/errors.h"
 
-// glibc 2.34 gave this function a new version. The old one is the same code, and loads anywhere.
-#if defined(OPWELD_LIBRARY) && defined(__GLIBC__) && defined(__x86_64__)
-asm(".symver pthread_create, pthread_create@GLIBC_2.2.5");
-#elif defined(OPWELD_LIBRARY) && defined(__GLIBC__) && defined(__aarch64__)
-asm(".symver pthread_create, pthread_create@GLIBC_2.17");
-#endif
-
 namespace opweld {
 namespace {
 

@@ -1,8 +1,5 @@
 #include "tensorflow/op.h"
 
-#include <cstring>
-
-#include "tensorflow/c/kernels_experimental.h"
 #include "tensorflow/core/platform/ctstring.h"
 
 namespace opweld {
@@ -127,31 +124,6 @@ Tensor Context::read_input(int index) {
   TF_GetInput(handle_, index, &tensor, status_);
   status_.check();
   return views_.of(tensor);
-}
-
-namespace {
-
-// TensorFlow calls this at most once for a variable, if its buffer is shared when first read.
-void copy_variable(TF_OpKernelContext*, TF_Tensor* from, TF_Tensor* to) {
-  if (TF_TensorType(from) == TF_FLOAT && TF_TensorByteSize(from)) {
-    std::memcpy(TF_TensorData(to), TF_TensorData(from), TF_TensorByteSize(from));
-  }
-  TF_DeleteTensor(from);
-  TF_DeleteTensor(to);
-}
-
-}  // namespace
-
-Tensor Context::weight(int index) {
-  const Tensor given = input(index);
-  if (given.type() != Type::other) return given;
-  // A dense read would copy the whole variable on each call, once anything has gathered from it.
-  TF_Tensor* value = nullptr;
-  TF_GetInputTensorFromVariable(handle_, index, /*lock_held=*/false, /*isVariantType=*/false,
-                                /*sparse=*/true, copy_variable, &value, status_);
-  status_.check();
-  if (!value) throw Error{TF_FAILED_PRECONDITION, "a variable is not initialized"};
-  return views_.of(value);
 }
 
 void* Context::allocate_numbers(int index, Type type, const Shape& shape) {

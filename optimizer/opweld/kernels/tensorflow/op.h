@@ -8,6 +8,11 @@
 #include "core/kernel.h"
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/ops.h"
+#include "tensorflow/imports.h"
+
+#define OPWELD_PRAGMA(text) _Pragma(#text)
+#define OPWELD_WEAK(name) OPWELD_PRAGMA(weak name)
+OPWELD_FOR_EACH_IMPORT(OPWELD_WEAK)
 
 namespace opweld {
 
@@ -90,6 +95,7 @@ class Context final : public Call {
         allowed_threads_(allowed_threads) {}
 
   // An input that is either a tensor or the handle of a read-only variable. Neither is copied.
+  // Only the Kunpeng library has this, since its ops' definitions are not ours to choose.
   Tensor weight(int index);
 
  private:
@@ -112,11 +118,11 @@ void shape_of_first_input(TF_ShapeInferenceContext* context, TF_Status* status);
 // Inputs, outputs and attributes are written as for REGISTER_OP.
 struct OpDefinition {
   const char* name;
-  std::initializer_list<const char*> inputs, outputs, attrs;
+  const char *inputs[4], *outputs[4], *attrs[16];
   ShapeFunction shapes = TF_ShapeInferenceContextSetUnknownShape;
 };
 
-// Builds the kernel of a node of the op `name`. Its `run` is given a `Context`.
+// Builds the kernel of a node. Its `run` is given a `Context`.
 using Builder = Kernel* (*)(const Attrs&);
 
 // Registers an op and its CPU kernel, unless another copy of the library already has.

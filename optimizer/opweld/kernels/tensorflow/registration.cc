@@ -1,4 +1,5 @@
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 #include <stdexcept>
@@ -53,8 +54,9 @@ void describe_exception(TF_Status* status) {
   }
 }
 
-// What builds the kernels of one op.
-struct Factory {
+// An op, and one of the two ways to build its kernels.
+struct Declared {
+  OpDefinition op;
   Builder from_attrs;
   KernelType from_plan;
 };
@@ -68,10 +70,11 @@ struct Node {
 
 // The C API gives a kernel's constructor no argument of ours, so each op has one of its own.
 constexpr int kMostOps = 32;
-Factory factories[kMostOps];
-int op_count = 0;
+// Filled by other files' initializers, so it must have none of its own.
+const Declared* declared[kMostOps];
+int declared_count = 0, registered_count = 0;
 
-Node* create(const Factory& factory, TF_OpKernelConstruction* construction) try {
+Node* create(const Declared& factory, TF_OpKernelConstruction* construction) try {
 #if defined(__x86_64__)
   runtime_uses_onednn = tensorflow::IsMKLEnabled && tensorflow::IsMKLEnabled();
 #endif
@@ -89,7 +92,7 @@ template <int... positions>
 auto creator(int position, std::integer_sequence<int, positions...>) {
   using Creator = void* (*)(TF_OpKernelConstruction*);
   static constexpr Creator kCreators[] = {[](TF_OpKernelConstruction* construction) -> void* {
-    return create(factories[positions], construction);
+    return create(*declared[positions], construction);
   }...};
   return kCreators[position];
 }
@@ -105,19 +108,22 @@ void compute(void* node, TF_OpKernelContext* handle) try {
 
 void destroy(void* node) { delete static_cast<Node*>(node); }
 
-void add_op(const OpDefinition& op, const Factory& factory) {
-  if (op_count == kMostOps || !claim(op.name)) return;
+void register_op(int position) {
+  const OpDefinition& op = declared[position]->op;
+  if (!claim(op.name)) return;
   TF_OpDefinitionBuilder* builder = TF_NewOpDefinitionBuilder(op.name);
-  for (const char* input : op.inputs) TF_OpDefinitionBuilderAddInput(builder, input);
-  for (const char* output : op.outputs) TF_OpDefinitionBuilderAddOutput(builder, output);
-  for (const char* attr : op.attrs) TF_OpDefinitionBuilderAddAttr(builder, attr);
+  for (const char* input : op.inputs)
+    if (input) TF_OpDefinitionBuilderAddInput(builder, input);
+  for (const char* output : op.outputs)
+    if (output) TF_OpDefinitionBuilderAddOutput(builder, output);
+  for (const char* attr : op.attrs)
+    if (attr) TF_OpDefinitionBuilderAddAttr(builder, attr);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, op.shapes);
 
   Status status;
   TF_RegisterOpDefinition(builder, status);
   if (TF_GetCode(status) == TF_OK) {
-    factories[op_count] = factory;
-    const auto create = creator(op_count++, std::make_integer_sequence<int, kMostOps>());
+    const auto create = creator(position, std::make_integer_sequence<int, kMostOps>());
     TF_KernelBuilder* kernel = TF_NewKernelBuilder(op.name, "CPU", create, compute, destroy);
     TF_RegisterKernelBuilder(op.name, kernel, status);
   }
@@ -126,16 +132,26 @@ void add_op(const OpDefinition& op, const Factory& factory) {
   }
 }
 
+void declare(const Declared& op) {
+  if (declared_count == kMostOps) std::abort();
+  declared[declared_count++] = new Declared(op);
+  if (kRegistersAtLoad) register_declared_ops();
+}
+
 }  // namespace
 
-void register_once(const OpDefinition& op, Builder build) { add_op(op, {build, {}}); }
+void register_declared_ops() {
+  while (registered_count < declared_count) register_op(registered_count++);
+}
+
+void register_once(const OpDefinition& op, Builder build) { declare({op, build, {}}); }
 
 void offer(KernelType type) {
-  add_op({type.op,
-          {"inputs: Tinputs"},
-          {"outputs: Toutputs"},
-          {"Tinputs: list(type) >= 1", "Toutputs: list(type) >= 1", "plan: string"}},
-         {nullptr, type});
+  const OpDefinition op{type.op,
+                        {"inputs: Tinputs"},
+                        {"outputs: Toutputs"},
+                        {"Tinputs: list(type) >= 1", "Toutputs: list(type) >= 1", "plan: string"}};
+  declare({op, nullptr, type});
 }
 
 }  // namespace opweld

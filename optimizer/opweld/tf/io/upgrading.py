@@ -13,7 +13,8 @@ from opweld.tf.graph.nodes import Node
 from opweld.tf.graph.protos import read_graph, write_graph
 from opweld.tf.io.in_place import read_in_place
 
-# From an op's attributes, and its inputs' `_ranks`, to a plan with the same inputs and outputs.
+# From an op's attributes to a plan with the same inputs and outputs. They include each input's
+# rank and constant value, or None, as `_ranks` and `_values`.
 UPGRADES: dict[str, Callable[[Mapping[str, Any]], Plan]] = {}
 
 
@@ -44,8 +45,10 @@ def upgrade_graph_def(graph_def: Any) -> None:
 
 def _plan_of(node: Node) -> Plan:
     attrs = {name: _plain(node.attr(name)) for name in node.attrs}
+    attrs["_ranks"] = [tensor.rank for tensor in node.inputs]
+    attrs["_values"] = [tensor.value for tensor in node.inputs]
     try:
-        return UPGRADES[node.op]({**attrs, "_ranks": [tensor.rank for tensor in node.inputs]})
+        return UPGRADES[node.op](attrs)
     except (ValueError, LookupError, TypeError, StopIteration, ArithmeticError) as error:
         raise ModelError(f"the {node.op} named {node.name!r} is damaged: {error}") from None
 

@@ -38,7 +38,9 @@ def test_large_weights_stay_in_the_checkpoint_without_slots(tmp_path, all_large,
     result = rewrite(export(lambda: build_lookup(resource), tmp_path), "canonicalize")
     kernel = weight_of(result.model.graph.find("MatMul")[0].inputs[1])
     saved = str(result.saved.path / "variables" / "variables")
-    assert tf.train.list_variables(saved) == [("kernel", [4, 2]), ("table", [9, 4])]
+    (seal, _), *kept = tf.train.list_variables(saved)
+    assert seal.startswith("[opweld: ")
+    assert kept == [("kernel", [4, 2]), ("table", [9, 4])]
     assert np.array_equal(kernel.load(), tf.train.load_variable(saved, "kernel"))
     result.assert_same({"ids": [0, 8, 3]})
 
