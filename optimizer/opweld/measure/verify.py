@@ -134,8 +134,11 @@ class Verifier:
                 return broken
             mended[key] = sample.feeds[key].reshape(meant)
         ask = partial(self._ask, self._reference.source, sample, feeds=sample.feeds | mended)
-        alike = all((got := ask(key)) is not None and got.size == want[key].size for key in want)
-        return [] if alike else broken
+        for key, wanted in want.items():
+            got = ask(key)
+            if got is None or compare(wanted.ravel(), got.ravel(), *self._tolerances).problem:
+                return broken
+        return []
 
     def _compare(self, sample: Sample, key: str, outputs: Arrays, got: NDArray[Any]) -> Difference:
         want = outputs[key]

@@ -12,7 +12,7 @@ from opweld.backend import Model, Source
 from opweld.catalogue import CATALOGUE
 from opweld.errors import OpweldError
 from opweld.passes import PassContext, Target
-from opweld.pipeline.plan import Plan, Steps, families, without
+from opweld.pipeline.plan import RECIPES, Plan, Steps, families, without
 from opweld.report.schema import LeftOutSite, MissGroup, PassReport, Verification
 
 _log = logging.getLogger(__name__)
@@ -82,12 +82,14 @@ class Builder:
         done = max((n for n in range(len(steps) + 1) if steps[:n] in self._prefixes), default=0)
         start = self._prefixes.get(steps[:done], Rewritten(self.original))
         model, reports = start.model.copy(), start.reports
+        # Clean-up leaves some of its work to the recipes' pass, if it knows of any recipes.
+        recipes = self.recipes if RECIPES in steps else ()
         for index, name in enumerate(steps[done:], done):
             begins_family = families(steps[: index + 1]) != families(steps[:index])
             if self.reuse_prefixes and begins_family and index > done:
                 self._prefixes[steps[:index]] = Rewritten(model.copy(), reports)
             try:
-                reports += (self._apply(name, model),)
+                reports += (self._apply(name, model, recipes),)
             except NOT_A_BUG:
                 raise
             except Exception as error:
@@ -118,14 +120,14 @@ class Builder:
             return PassReport(name=name, status="left_out", reason="a pass that it needs is out")
         return PassReport(name=name, status="not_chosen", reason="the search did not choose it")
 
-    def _apply(self, name: str, model: Model) -> PassReport:
+    def _apply(self, name: str, model: Model, recipes: Sequence[Path]) -> PassReport:
         entry, start = CATALOGUE[name], time.perf_counter()
         only, left_out = self._only.get(name), self.left_out_sites.get(name, [])
 
         def allows(site: str) -> bool:
             return (only is None or site in only) and all(site != out.node for out in left_out)
 
-        context = entry.apply(model, self.target, self.plan.options.get(name), self.recipes, allows)
+        context = entry.apply(model, self.target, self.plan.options.get(name), recipes, allows)
         self.sites[name] = list(dict.fromkeys(context.sites))
         groups = _group_misses(context)
         return PassReport(

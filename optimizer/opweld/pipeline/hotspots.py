@@ -133,7 +133,7 @@ def _hotspots(
                 ops=named,
                 share=entry.by_op.total() / total,
                 batch=batch,
-                reason=" ".join([kind.reason, *causes]),
+                reason=" ".join([kind.reason, *dict.fromkeys(causes)]),
                 advice=kind.advice,
             )
 
@@ -148,8 +148,7 @@ def _causes(kind: _Work, spent: _Spent, report: PassReport) -> Iterator[str]:
     elif is_related and report.status == "not_chosen" and CATALOGUE[report.name].default:
         yield f"{subject} did not make the model faster, so it was not chosen."
     elif is_related and report.status == "not_applicable" and "target" in (report.reason or ""):
-        targets = " or ".join(CATALOGUE[report.name].targets)
-        yield f"{subject}, which may fuse some of it, needs --target {targets}."
+        yield f"With --target {CATALOGUE[report.name].targets[0]}, some of it may be fused."
     # A loop or a column is missed as a whole, under a name that need not be a slow node's.
     is_whole = is_related and "dense" not in kind.families
     misses = [miss for miss in report.misses if is_whole or spent.nodes.intersection(miss.nodes)]

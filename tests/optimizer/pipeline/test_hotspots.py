@@ -29,5 +29,5 @@ def test_a_target_that_rules_a_pass_out_is_named():
     reason = "does not apply to the portable target"
     report = PassReport(name="dense", status="not_applicable", reason=reason)
     layers, ranking = hotspots({1: [op("_FusedMatMul", 5), op("TopKV2", 4)]}, [report])
-    assert "needs --target native" in layers.reason
+    assert "With --target native" in layers.reason
     assert "target" not in ranking.reason
