@@ -11,10 +11,11 @@ from opweld.pipeline.candidates import Candidate
 from opweld.pipeline.plan import RECIPES, XLA, families
 from opweld.report.schema import ModelInfo, Report, SignatureInfo, TensorInfo, Timing
 from opweld.report.text import BUSY, factor, labelled_timings
-from opweld.report.usage import XLA_FLAG, usage
+from opweld.report.usage import usage
 from opweld.sources.formats import external_data
 
 _SLOWER = 0.95
+_XLA_FLAG = "--xla_cpu_compilation_enabled"
 
 
 def model_info(path: Path, source: Source, model: Model) -> ModelInfo:
@@ -58,7 +59,14 @@ def advise(report: Report, op_libraries: Sequence[str]) -> None:
     """Adds what follows from the rest of the report. `op_libraries` are the user's own, by name."""
     report.warnings += _warnings(report)
     report.notes += _notes(report)
-    report.usage = usage(report, op_libraries, _has_xla(report))
+    report.usage = usage(report, op_libraries, server_flags(report))
+
+
+def server_flags(report: Report) -> list[str]:
+    flags = [_XLA_FLAG] if _has_xla(report) else []
+    if report.model.tags != ["serve"]:
+        flags.append(f"--saved_model_tags={','.join(report.model.tags)}")
+    return flags
 
 
 def _warnings(report: Report) -> Iterator[str]:
@@ -74,7 +82,7 @@ def _warnings(report: Report) -> Iterator[str]:
             state = "is unverified" if check.status == "unverified" else "is verified in part"
             yield f"The signature {check.name!r} {state}: {check.reason}"
     if _has_xla(report):
-        yield f"The result uses XLA. TensorFlow Serving runs it only with {XLA_FLAG}."
+        yield f"The result uses XLA. TensorFlow Serving runs it only with {_XLA_FLAG}."
     if any("kunpeng" in library for library in report.libraries):
         yield (
             "The Kunpeng ops were verified with opweld's own kernels, not on a Kunpeng build of "

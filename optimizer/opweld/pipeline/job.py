@@ -1,15 +1,15 @@
 """One run, from the input's path to the published output folder."""
 
+import pkgutil
 import platform
 import shutil
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
 
-from opweld.backend import backend_for
+from opweld.backend import Arrays, Sample, backend_for
 from opweld.config import Config
 from opweld.errors import ConfigError, RecipeError
 from opweld.measure import benchmark
@@ -27,6 +27,9 @@ from opweld.report.schema import Report
 from opweld.sources import Limits, locate
 
 _LARGE_MODEL_BYTES = 512 * 2**20
+# Steps that only TensorFlow has. They are named, so that other jobs do not import it.
+_VERIFY_RECIPES = "opweld.tf.recipes.verifying:verify_recipes"
+_EQUIP = "opweld.tf.serving:equip"
 
 
 @dataclass(frozen=True)
@@ -88,12 +91,8 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
             baseline.warnings.append(ignored_keys_warning(job.requests.name, ignored))
         notes = list(model.notes)
         if job.recipes and source.format == "tensorflow":
-            # Imported here, since it needs TensorFlow.
-            from opweld.tf.recipes.verifying import verify_recipes
-
-            checked = verify_recipes(
-                cast(Any, model), job.recipes, own, runner, job.config, scratch
-            )
+            verify_recipes = pkgutil.resolve_name(_VERIFY_RECIPES)
+            checked = verify_recipes(model, job.recipes, own, runner, job.config, scratch)
             baseline.warnings += checked.warnings
             notes += checked.notes
             reference.excuses = checked.is_outside
@@ -131,8 +130,24 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         notes=notes,
         seconds=round(time.monotonic() - start, 1),
     )
+    if source.kind == "saved_model":
+        saved = replace(candidate.source, path=candidate.folder / model_path)
+        examples, flags = _examples(reference, report), describe.server_flags(report)
+        pkgutil.resolve_name(_EQUIP)(model, saved, candidate.folder, examples, job.config, flags)
     describe.advise(report, [path.name for path in theirs])
     return report, candidate.folder
+
+
+def _examples(reference: Reference, report: Report) -> list[tuple[Sample, Arrays]]:
+    """Requests that hold nothing of the user's, each with the outputs that are not random."""
+    checks = report.verification.signatures
+    random = {(check.name, o.name) for check in checks for o in check.outputs if o.random_op}
+    return [
+        (sample, {key: v for key, v in outcome.items() if (sample.signature, key) not in random})
+        for sample, outcome in ((answer.sample, answer.outcome) for answer in reference.answers)
+        if sample.origin == "generated"
+        and not (sample.probe or sample.is_resized or isinstance(outcome, str))
+    ]
 
 
 def _ship_libraries(candidate: Candidate, op_libraries: Sequence[Path]) -> list[Path]:

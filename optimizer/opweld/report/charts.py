@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opweld.report.schema import Benchmark, Report
-from opweld.report.text import duration, speedup
+from opweld.report.text import duration, factor
 
 _MOST_OP_TYPES = 8
 
@@ -28,7 +28,8 @@ def latency_pairs(benchmark: Benchmark) -> list[Pair]:
     for timing in benchmark.timings:
         before, after = timing.original.p50_us, timing.optimized.p50_us
         scale = max(before, after)
-        label = f"{duration(after)} ({speedup(timing)})"
+        gain = "≈ 1x" if timing.is_within_noise else factor(timing.speedup)
+        label = f"{duration(after)} ({gain})"
         pairs.append(
             Pair(timing.label, Bar(before / scale, duration(before)), Bar(after / scale, label))
         )

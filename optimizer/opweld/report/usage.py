@@ -1,12 +1,10 @@
 """How to load a result, from inside the output folder."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from opweld.report.schema import Report, Usage
-
-XLA_FLAG = "--xla_cpu_compilation_enabled"
 
 _SAVED_MODEL = """\
 session = tf.compat.v1.Session(graph=tf.Graph())
@@ -18,23 +16,29 @@ with tf.Graph().as_default() as graph, open({path!r}, "rb") as file:
     tf.import_graph_def(tf.compat.v1.GraphDef.FromString(file.read()), name="")
 session = tf.compat.v1.Session(graph=graph)
 """
-_SERVING = """\
+_SERVER = """\
 mkdir -p /models/model && cp -r {path} /models/model/1
-tensorflow_model_server --model_name=model --model_base_path=/models/model {flags}
-"""
+{preload}tensorflow_model_server --rest_api_port=8501 \\
+  --model_name=model --model_base_path=/models/model {flags}"""
+_PRELOAD = 'LD_PRELOAD="$PWD/serving/$(uname -m)/libopweld_preload.so" \\\n  '
+_OWN_IMAGE = """\
+# The build starts the server and checks its answer. opweld has not run a real server itself.
+docker build -f serving/Dockerfile -t my-model .
+docker run --rm -p 8500:8500 -p 8501:8501 my-model"""
+_STOCK_IMAGE = (
+    'docker run --rm -p 8500:8500 -p 8501:8501 -v "$PWD/{path}:/models/model/1:ro" '
+    "tensorflow/serving {flags}"
+)
 _KUNPENG = "# Needs a Kunpeng build of TensorFlow Serving, which has the KP ops."
-_NATIVE = """\
-# Needs a server built with opweld's ops linked in.
-# For a stock server, optimize with --target portable."""
 
 
-def usage(report: Report, op_libraries: Collection[str], xla: bool) -> list[Usage]:
+def usage(report: Report, op_libraries: Collection[str], flags: Sequence[str]) -> list[Usage]:
     """Python first, and last the way that a server takes. `op_libraries` are the user's own."""
     if report.model.kind == "onnx":
         return [Usage(title="Python", code=_onnx_runtime(report))]
     ways = [Usage(title="Python", code=_python(report))]
     if report.model.kind == "saved_model":
-        ways.append(Usage(title="TensorFlow Serving", code=_serving(report, op_libraries, xla)))
+        ways += _serving(report, op_libraries, flags)
     return ways
 
 
@@ -67,13 +71,19 @@ def _python(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _serving(report: Report, op_libraries: Collection[str], xla: bool) -> str:
-    flags = [XLA_FLAG] if xla else []
-    if report.model.tags != ["serve"]:
-        flags.append(f"--saved_model_tags={','.join(report.model.tags)}")
+def _serving(report: Report, op_libraries: Collection[str], flags: Sequence[str]) -> list[Usage]:
     theirs = [path for path in report.libraries if PurePosixPath(path).name in op_libraries]
-    lines = [f"# The server needs the ops of {path!r}: link them into it." for path in theirs]
-    if len(report.libraries) > len(theirs):
-        lines.append(_KUNPENG if report.target == "kunpeng" else _NATIVE)
-    lines.append(_SERVING.format(path=report.model_path, flags=shlex.join(flags)).rstrip())
-    return "\n".join(lines)
+    has_ours, is_kunpeng = len(report.libraries) > len(theirs), report.target == "kunpeng"
+    needs = [
+        f"# A stock server cannot load {path!r}. Build one with that library's ops linked in."
+        for path in theirs
+    ]
+    needs += [_KUNPENG] * (has_ours and is_kunpeng)
+    preload = _PRELOAD * (has_ours and not is_kunpeng)
+    fields = {"path": report.model_path, "flags": shlex.join(flags), "preload": preload}
+    server = "\n".join([*needs, _SERVER.format_map(fields).rstrip()])
+    ways = [Usage(title="TensorFlow Serving", code=server)]
+    if not needs:
+        image = _OWN_IMAGE if has_ours else _STOCK_IMAGE.format_map(fields).rstrip()
+        ways.append(Usage(title="TensorFlow Serving in Docker", code=image))
+    return ways

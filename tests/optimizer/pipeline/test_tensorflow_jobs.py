@@ -43,9 +43,13 @@ def test_optimizing_repeats_itself_and_accepts_its_own_output(tmp_path):
     assert graphs[0] == graphs[1]
     assert sum(first.ops_after.values()) < sum(first.ops_before.values())
 
+    assert "docker build -f serving/Dockerfile" in first.usage[-1].code
+    assert (tmp_path / "first/serving/Dockerfile").is_file()
+
     again = opweld.optimize(tmp_path / "first/model", tmp_path / "again", UNTIMED)
     assert first.verification.status == again.verification.status == "equal"
     assert (first.warnings, again.warnings, again.libraries) == ([], [], first.libraries)
+    assert again.verification.signatures[0].samples["warmup"] == 1
     subprocess.run([sys.executable, "-c", again.usage[0].code], cwd=tmp_path / "again", check=True)
 
 
@@ -144,6 +148,7 @@ def test_other_tags_sparse_inputs_and_an_empty_signature(tmp_path):
     assert (checks["total"].status, checks["total"].samples["requests"]) == ("equal", 1)
     assert (report.benchmark.request_origin, list(report.speedups)) == ("generated", [4])
     assert "['predict']" in report.usage[0].code
+    assert report.usage[-1].code.endswith("tensorflow/serving --saved_model_tags=predict")
 
 
 def test_the_annc_spelling_writes_the_saved_model_into_the_folder(tmp_path):
