@@ -12,9 +12,8 @@ from benchmarks.speed.cases import (
     THREADED_BATCH,
     Result,
 )
-from opweld.measure.verify import brief
 from opweld.report.schema import Environment
-from opweld.report.text import counted, duration, factor
+from opweld.report.text import brief, counted, duration, factor
 
 START, END = "<!-- make bench: start -->", "<!-- make bench: end -->"
 

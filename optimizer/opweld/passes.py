@@ -13,6 +13,8 @@ from opweld.strict import StrictModel
 
 Target = Literal["native", "portable", "kunpeng"]
 Format = Literal["tensorflow", "onnx"]
+# The largest constant that folding creates, unless the config says otherwise.
+FOLDED_BYTES = 1 << 20
 ALL_TARGETS: tuple[Target, ...] = get_args(Target)
 
 

@@ -50,7 +50,7 @@ class Block:
 def apply(source, *recipes, target="native", op_libraries=()):
     config, scratch = Config(target=target), _new_folder(recipes[0].parent)
     model = backend.load(source, config, scratch, op_libraries)
-    CATALOGUE["canonicalize"].apply(model)
+    CATALOGUE["canonicalize"].apply(model, recipes=recipes)
     context = CATALOGUE["recipes"].apply(model, target, recipes=recipes)
     result = Rewritten(source, model, {"recipes": context}, config, scratch)
     result.replaced = context.rewrites.total()

@@ -12,9 +12,10 @@ from opweld.tf.graph.checkpoint import CheckpointWriter
 from opweld.tf.graph.effects import called_nodes, is_random
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import ARGUMENT, SINK, ancestors
+from opweld.tf.graph.outline import is_compiled
 from opweld.tf.graph.protos import called_functions, split_name
 from opweld.tf.graph.tables import drop_unused_tables
-from opweld.tf.io import saving
+from opweld.tf.io import saving, sealing
 from opweld.tf.io.flatten import flatten
 from opweld.tf.io.loading import Export
 from opweld.tf.io.signatures import read_signatures
@@ -29,6 +30,8 @@ class Model:
     format: Format = "tensorflow"
     # The ops of the libraries that the user chose to load.
     library_ops: frozenset[str] = frozenset()
+    # Whether the arithmetic is written as a server computes it, and so must not change again.
+    follows_grappler: bool = False
 
     @classmethod
     def from_export(cls, export: Export, scratch: Path) -> Self:
@@ -62,6 +65,13 @@ class Model:
         """The main graph, then the bodies of its branches, loops and other functions."""
         return [self.graph, *(self.graph.functions[n] for n in called_functions(self.graph))]
 
+    def uncompiled_graphs(self) -> list[Graph]:
+        """Without the functions that XLA must compile. It knows neither our ops nor Grappler."""
+        graphs = self.graphs()
+        calls = [node for graph in graphs for node in graph.ordered() if is_compiled(node)]
+        compiled = {inner.graph for call in calls for inner in called_nodes(call)}
+        return [graph for graph in graphs if graph not in compiled]
+
     def op_counts(self) -> Counter[str]:
         ops = (node.fed_op or node.op for graph in self.graphs() for node in graph.ordered())
         return Counter(op for op in ops if op not in (ARGUMENT, SINK))
@@ -89,6 +99,16 @@ class Model:
 
     def save(self, folder: Path) -> Source:
         folder.mkdir(parents=True, exist_ok=True)
-        source = saving.save(self.graph, self.export, self.checkpoints, folder)
+        source = saving.save(self._sealed().graph, self.export, self.checkpoints, folder)
         install_for(self.op_counts(), folder)
         return source
+
+    def _sealed(self) -> Self:
+        model = self.copy()
+        model.prune()
+        for graph in model.uncompiled_graphs():
+            sealing.check_assumed_sizes(graph)
+            sealing.put_checks_first(graph)
+            if model.follows_grappler:
+                sealing.shield_arithmetic(graph)
+        return model

@@ -8,8 +8,15 @@ import tensorflow as tf
 
 from opweld.tf.graph.effects import VARIABLE_READS, is_pure
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import ARGUMENT, SINK, Node, Tensor, forward_operands, post_order
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import (
+    ARGUMENT,
+    SINK,
+    Node,
+    Tensor,
+    forward_operands,
+    post_order,
+    skip_identities,
+)
 
 _SWITCHES = ("Switch", "RefSwitch")
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from opweld.tf.graph import opdefs
-from opweld.tf.graph.nodes import ARGUMENT, FED, FLOW_OPS, PLACEHOLDERS, SINK, Node
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import ARGUMENT, FED, FLOW_OPS, PLACEHOLDERS, SINK, Node, skip_identities
 
 VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}

@@ -36,6 +36,8 @@ class Graph:
         self.sinks: dict[str, Node] = {}
         # Nodes that stay even if no sink needs them, such as a signature's unused inputs.
         self.pinned: list[Node] = []
+        # The names of the inputs on whose declared shapes a rewrite relies.
+        self.assumed: set[str] = set()
         self.shapes = Shapes()
         self.guards = Guards()
         # Set it to a dict to learn what became of each tensor that is replaced from then on.
@@ -85,7 +87,7 @@ class Graph:
                 attrs[arg.type_list_attr] = [tensor.dtype for tensor in tensors]
             inputs += tensors
         encoded = {name: opdefs.encode(op, name, value) for name, value in attrs.items()}
-        return self.insert(op, self._anchor_constants(inputs), encoded, named)
+        return self.insert(op, self.anchored(inputs), encoded, named)
 
     def const(self, value: Any, dtype: tf.DType | None = None, named: str | None = None) -> Tensor:
         """Python's ints and floats become int32 and float32; arrays keep their dtype."""
@@ -242,6 +244,7 @@ class Graph:
         graph.arguments = [twins[node] for node in self.arguments]
         graph.sinks = {name: twins[sink] for name, sink in self.sinks.items()}
         graph.pinned = [twins[node] for node in self.pinned]
+        graph.assumed = self.assumed.copy()
         graph._name_counts = self._name_counts.copy()
         return graph
 
@@ -259,7 +262,7 @@ class Graph:
         self.nodes[node.name] = node
         return node
 
-    def _anchor_constants(self, inputs: list[Tensor]) -> list[Tensor]:
+    def anchored(self, inputs: list[Tensor]) -> list[Tensor]:
         """Inside a TensorFlow 1 loop, a constant joins the loop through a control edge."""
         loose = [t for t in inputs if t.op == "Const" and not t.node.controls]
         inside = next((t for t in inputs if loose and self.guards.in_loop(t.node)), None)

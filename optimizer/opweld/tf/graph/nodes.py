@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -141,14 +141,17 @@ def forward_operands(node: Node) -> list[Node]:
     return [operand for operand in node.operands if not operand.op.endswith("NextIteration")]
 
 
+_T = TypeVar("_T")
+
+
 def post_order(
-    roots: Iterable[Node],
-    operands: Callable[[Node], Iterable[Node]] = forward_operands,
-    skip: Container[Node] = (),
-) -> Iterator[Node]:
+    roots: Iterable[_T],
+    operands: Callable[[Any], Iterable[Any]] = forward_operands,
+    skip: Container[_T] = (),
+) -> Iterator[_T]:
     """The roots and all they need, operands first. Iterative: graphs are deeper than the stack."""
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    seen: set[_T] = set()
+    stack: list[tuple[_T | None, Iterator[_T]]] = [(None, iter(roots))]
     while stack:
         node, pending = stack[-1]
         for operand in pending:

@@ -11,6 +11,11 @@ from opweld.tf.graph.nodes import Node, Tensor, post_order
 MUST_COMPILE = "_XlaMustCompile"
 
 
+def is_compiled(call: Node) -> bool:
+    functions = (call.graph.functions[name].function_attrs for name in call.function_names)
+    return any(MUST_COMPILE in a and a[MUST_COMPILE].b for a in (call.attrs, *functions))
+
+
 def outline(inputs: Sequence[Tensor], results: Sequence[Tensor], named: str) -> list[Tensor]:
     """Adds a compiled call that computes `results` from `inputs`, and returns its outputs.
 

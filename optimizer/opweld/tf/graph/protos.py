@@ -115,7 +115,7 @@ def write_graph(graph: Graph) -> Any:
     graph_def = GraphDef()
     for node in graph.ordered():
         if node.op != SINK:
-            _write_node(graph_def.node.add(), node, names, lambda t: _port(names, t))
+            write_node(graph_def.node.add(), node, names, lambda t: _port(names, t))
     for name in called_functions(graph):
         graph_def.library.function.append(write_function(name, graph.functions[name]))
     return graph_def
@@ -212,12 +212,12 @@ def write_function(name: str, graph: Graph) -> Any:
                 signature.control_output.append(control.name)
     for node in graph.ordered():
         if node.op not in (ARGUMENT, SINK):
-            _write_node(function.node_def.add(), node, names, reference)
+            write_node(function.node_def.add(), node, names, reference)
             signature.is_stateful |= opdefs.definition(node.op).is_stateful
     return function
 
 
-def _write_node(
+def write_node(
     proto: Any, node: Node, names: Mapping[Node, str], reference: Callable[[Tensor], str]
 ) -> None:
     proto.name, proto.op = names.get(node, node.name), node.fed_op or node.op

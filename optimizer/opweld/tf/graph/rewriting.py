@@ -54,6 +54,7 @@ class Replacement:
     results: Mapping[Tensor, Tensor]
     # Nodes with effects or control flow, such as a loop or a check, whose work `heir` takes over.
     absorbs: Collection[Node] = ()
+    # What waited for those nodes, or else for the replaced ones, will wait for this one.
     heir: Node | None = None
     # What to count besides the rule's own line.
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -134,6 +135,8 @@ def _replace(
     gone = frozenset(replacement.absorbs)
     if gone:
         graph.absorb(gone, replacement.heir or next(iter(replacement.results.values())).node)
+    elif replacement.heir:
+        graph.hand_over({old.node for old in replacement.results}, replacement.heir)
     for old, new in replacement.results.items():
         if old != (new := latest(new)):
             successors[old] = graph.replace(old, new, gone)

@@ -26,7 +26,7 @@ BROADCASTING_OPS = frozenset(
     LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Pow RealDiv SquaredDifference
     Sub""".split()  # noqa: SIM905
 )
-_SHAPED_LIKE_FIRST_INPUT = UNARY_OPS | frozenset(
+SHAPED_LIKE_FIRST_INPUT = UNARY_OPS | frozenset(
     """AddN AsString BiasAdd Bucketize Cast CheckNumerics ClipByValue Cumsum EnsureShape Identity
     LogSoftmax OnesLike ReverseSequence ReverseV2 Snapshot Softmax StopGradient StringToHashBucket
     StringToHashBucketFast StringToHashBucketStrong StringToNumber ZerosLike""".split()  # noqa: SIM905
@@ -53,6 +53,8 @@ def dims(tensor: Tensor) -> PartialDims | None:
         return _dims_from_operand(node)
     if node.op == "LookupTableFindV2" and node.inputs[2].rank == 0:
         return node.inputs[1].dims
+    if "_size_sources" in node.attrs:
+        return _planned_dims(tensor)
     if "_batch_inputs" in node.attrs:
         return _declared_dims(tensor)
     if node.op == "ScatterNd":
@@ -73,6 +75,21 @@ def dims(tensor: Tensor) -> PartialDims | None:
         return None
     first = node.inputs[0].dims
     return None if first is None else _dims_from_first_input(node, list(first))
+
+
+def _planned_dims(tensor: Tensor) -> PartialDims | None:
+    """A fused op's output. `fused.add_plan` names the input and axis behind each unknown size."""
+    node = tensor.node
+    *earlier, shape = node.attr("_output_shapes")[: tensor.index + 1]
+    first = sum((sizes or ()).count(None) for sizes in earlier)
+    numbers = iter(node.attr("_size_sources")[2 * first :])
+
+    def unknown() -> Dim | None:
+        position, axis = next(numbers), next(numbers)
+        given = node.inputs[position].dims if position >= 0 else None
+        return given[axis] if given else None
+
+    return None if shape is None else [unknown() if size is None else size for size in shape]
 
 
 def _declared_dims(tensor: Tensor) -> PartialDims:
@@ -124,7 +141,7 @@ def _gru_dims(node: Node, output: int) -> PartialDims:
 
 def _dims_from_first_input(node: Node, first: list[Dim]) -> PartialDims | None:
     rank = len(first)
-    if node.op in _SHAPED_LIKE_FIRST_INPUT:
+    if node.op in SHAPED_LIKE_FIRST_INPUT:
         return first
     if node.op in BROADCASTING_OPS or node.op == "SelectV2":
         if node.op in ("Equal", "NotEqual") and not node.attr("incompatible_shape_error"):

@@ -8,8 +8,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager.context import eager_mode
 
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
 
 _FROM_FILE = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTextFileV2"})
 TABLE_INITIALIZERS = _FROM_FILE | frozenset(

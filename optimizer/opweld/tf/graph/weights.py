@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from opweld.tf.graph import opdefs
 from opweld.tf.graph.checkpoint import Restore, Stored
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Tensor
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import Tensor, skip_identities
 
 # A weight up to this size may be a constant. A server holds several copies of its graph.
 LARGEST_CONSTANT_BYTES = 4 << 20

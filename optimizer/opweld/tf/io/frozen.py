@@ -8,9 +8,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from opweld.errors import ConfigError, ModelError, unknown
 from opweld.tf.graph.effects import gives_reference, is_check
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import FLOW_OPS, PLACEHOLDERS, Node, Tensor, ancestors
+from opweld.tf.graph.nodes import FLOW_OPS, PLACEHOLDERS, Node, Tensor, ancestors, skip_identities
 from opweld.tf.graph.opdefs import encode_shape
-from opweld.tf.graph.patterns import skip_identities
 from opweld.tf.graph.protos import read_graph
 from opweld.tf.graph.tables import TABLE_INITIALIZERS
 from opweld.tf.io.signatures import MAIN_OP_COLLECTION

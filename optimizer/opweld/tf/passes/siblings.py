@@ -9,17 +9,20 @@ no member can depend on another.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
 from opweld.passes import PassContext
 from opweld.tf.graph import opdefs
+from opweld.tf.graph.declared import assume_shape
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.graph.patterns import commutes
+from opweld.tf.graph.rewriting import Replacement, nodes, rewrite, rule
 from opweld.tf.graph.shape_rules import BROADCASTING_OPS, UNARY_OPS, integers
 from opweld.tf.graph.weights import LARGEST_CONSTANT_BYTES, Weight, add_variable, weight_of
 from opweld.tf.model import Model
@@ -34,18 +37,38 @@ _BATCHABLE = _ACTIVATIONS | BROADCASTING_OPS | {"BiasAdd", *_TRANSPOSES}
 _HIGHEST_RANK = 5  # TensorFlow's kernels broadcast no further.
 
 
+@dataclass(frozen=True)
+class _Group:
+    members: list[Node]
+    unpack: Node
+    # The `Unpack`s that are still to be looked at. Batching adds one.
+    pending: list[Node]
+
+    @property
+    def name(self) -> str:
+        return self.members[0].name
+
+
 def run(model: Model, context: PassContext) -> None:
+    @rule("groups of siblings batched", _all_groups)
+    def batch(group: _Group) -> Replacement:
+        for operand in (tensor for member in group.members for tensor in member.inputs):
+            assume_shape(operand.node.inputs[0] if operand.op == "Unpack" else operand)
+        in_checkpoint = model.has_checkpoint and group.unpack.graph is model.graph
+        group.pending.append(results := _batch(group.members, group.unpack, in_checkpoint))
+        pairs = zip(group.members, results.outputs, strict=True)
+        counts = {"sibling ops replaced": len(group.members)}
+        return Replacement({member[0]: result for member, result in pairs}, counts=counts)
+
     for graph in model.graphs():
-        in_checkpoint = model.has_checkpoint and graph is model.graph
-        pending = graph.find("Unpack")[::-1]
-        while pending:
-            unpack = pending.pop()
-            for members in _groups(unpack):
-                pending.append(_batch(members, unpack, in_checkpoint))
-                context.rewrote("groups of siblings batched")
-                context.rewrote("sibling ops replaced", len(members))
-        graph.prune()
-        context.rewrote("Unpack and Pack pairs cancelled", _cancel_packs(graph))
+        rewrite(graph, context, batch, _cancel_pack)
+
+
+def _all_groups(graph: Graph) -> Iterator[_Group]:
+    pending = graph.find("Unpack")[::-1]
+    while pending:
+        unpack = pending.pop()
+        yield from (_Group(members, unpack, pending) for members in _groups(unpack))
 
 
 def _groups(unpack: Node) -> list[list[Node]]:
@@ -99,7 +122,7 @@ def _likeness(node: Node, unpack: Node) -> Hashable:
 
 
 def _batch(members: Sequence[Node], unpack: Node, in_checkpoint: bool) -> Node:
-    """Replaces the members, and returns the `Unpack` that now gives their results."""
+    """The `Unpack` that gives the members' results."""
     first, graph = members[0], unpack.graph
     sides = list(zip(*(_operands(member, unpack) for member in members), strict=True))
     rank = max(_rank(side[0]) or 0 for side in sides)
@@ -117,10 +140,7 @@ def _batch(members: Sequence[Node], unpack: Node, in_checkpoint: bool) -> Node:
     else:
         attrs = {k: v for k, v in first.attrs.items() if k not in opdefs.implied_attrs(first.op)}
         batched = graph.add(first.op, *operands, named=name, **attrs)
-    results = graph.add("Unpack", batched[0], num=len(members), named=f"{name}/unstack")
-    for member, result in zip(members, results.outputs, strict=True):
-        graph.replace(member[0], result)
-    return results
+    return graph.add("Unpack", batched[0], num=len(members), named=f"{name}/unstack")
 
 
 def _operand(side: Sequence[Tensor], rank: int, in_checkpoint: bool, trailing: int) -> Tensor:
@@ -169,13 +189,14 @@ def _restack(slices: Sequence[Tensor], axis: int) -> Tensor:
     return whole if order == sorted(order) else graph.add("Transpose", whole, order)[0]
 
 
-def _cancel_packs(graph: Graph) -> int:
-    cancelled = 0
-    for pack in graph.find("Pack"):
-        unpack = pack.inputs[0].node
-        if unpack.op != "Unpack" or any(piece.node is not unpack for piece in pack.inputs):
-            continue
-        if pack.attr("axis") == unpack.attr("axis") or unpack.inputs[0].rank:
-            graph.replace(pack[0], _restack(pack.inputs, pack.attr("axis")))
-            cancelled += 1
-    return cancelled
+@rule("Unpack and Pack pairs cancelled", nodes("Pack"))
+def _cancel_pack(pack: Node) -> Tensor | None:
+    unpack, axis = pack.inputs[0].node, pack.attr("axis")
+    if unpack.op != "Unpack" or any(piece.node is not unpack for piece in pack.inputs):
+        return None
+    movable = axis == unpack.attr("axis") or unpack.inputs[0].rank
+    if not movable:
+        return None
+    # The `Unpack` also checked the number of slices.
+    assume_shape(unpack.inputs[0])
+    return _restack(pack.inputs, axis)

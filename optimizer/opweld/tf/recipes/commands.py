@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from opweld.catalogue import CATALOGUE
 from opweld.config import Config
 from opweld.errors import ConfigError, OutputError
 from opweld.recipes.drawing import draw, drawing_path
@@ -17,6 +16,7 @@ from opweld.sources import Limits, locate
 from opweld.tf import backend
 from opweld.tf.graph.nodes import skip_identities
 from opweld.tf.model import Model
+from opweld.tf.passes.cleanup.canonicalize import as_written
 from opweld.tf.recipes.cutting import cut, label
 from opweld.tf.recipes.history import History
 from opweld.tf.recipes.loading import as_ours, load_recipe
@@ -58,7 +58,7 @@ def match_pattern(
     with _loaded(model, config, op_libraries, limits) as loaded:
         with blaming(pattern.name):
             template = pattern_template(as_ours(file, loaded.library_ops))
-        CATALOGUE["canonicalize"].apply(loaded)
+        as_written(loaded)
         finder = Finder(template, loaded)
         functions = {graph: name for name, graph in loaded.graph.functions.items()}
         copies = [

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from opweld.catalogue import CATALOGUE
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.loops import loops_of
 from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order, skip_identities
 from opweld.tf.io.variables import VARIABLE_OPS, freeze_small_variables
 from opweld.tf.model import Model
+from opweld.tf.passes.cleanup.canonicalize import as_written
 
 _RELAYS = frozenset({"Enter", "RefEnter", "RefSwitch", "Switch"})
 _HANDING_ON = _RELAYS | {"Identity", "IdentityN", "ReadVariableOp"}
@@ -30,7 +30,7 @@ class History:
         self._static: dict[Node, bool] = {}
         for graph in self.nodes:
             graph.successors = self._successors
-        CATALOGUE["canonicalize"].apply(model)
+        as_written(model)
 
     def current(self, original: Tensor) -> Tensor | None:
         """The tensor that now has this value. None if nothing needs it any more."""

@@ -12,14 +12,18 @@ from opweld.tf.graph.patterns import equals
 from opweld.tf.graph.rewriting import MissError, Replacement, Rule, need, rewrite
 from opweld.tf.graph.weights import weight_of
 from opweld.tf.model import Model
-from opweld.tf.passes.compiled import uncompiled_graphs
+from opweld.tf.passes.cleanup.as_served import settle
+from opweld.tf.passes.cleanup.canonicalize import simplify
 from opweld.tf.recipes.loading import Recipe, read_recipe
 from opweld.tf.recipes.matching import Finder, Found
 
 
 def run(model: Model, context: PassContext) -> None:
+    known = {node for graph in model.graphs() for node in graph.nodes.values()}
     for path in context.recipes:
         apply(read_recipe(path, model.library_ops, context.target), path.name, model, context)
+    if settle(model, PassContext(), leaves=lambda tensor: tensor.node not in known):
+        simplify(model, PassContext())
 
 
 def apply(recipe: Recipe, name: str, model: Model, context: PassContext) -> None:
@@ -44,7 +48,7 @@ def apply(recipe: Recipe, name: str, model: Model, context: PassContext) -> None
 def copies_by_graph(finder: Finder, model: Model) -> dict[Graph, list[Found]]:
     return {
         graph: [copy for copy in finder.copies(graph) if not copy.overlaps]
-        for graph in uncompiled_graphs(model)
+        for graph in model.uncompiled_graphs()
     }
 
 

@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opweld.backend import Arrays, Sample, Source
-from opweld.catalogue import CATALOGUE
 from opweld.config import Config
 from opweld.errors import VerificationError
 from opweld.measure.runner import Outcome, RunError, Runner
@@ -29,6 +28,7 @@ from opweld.tf.graph.nodes import Node, Tensor, ancestors
 from opweld.tf.graph.rewriting import MissError
 from opweld.tf.graph.weights import weight_of
 from opweld.tf.model import Model
+from opweld.tf.passes.cleanup.canonicalize import as_written
 from opweld.tf.recipes import ranges
 from opweld.tf.recipes.bench import Bench, Block
 from opweld.tf.recipes.cutting import label
@@ -75,7 +75,7 @@ def verify_recipes(
     recipes = [read_recipe(path, model.library_ops, config.target) for path in paths]
     checked, samples = Checked(runner), [*_typical(model), *requests]
     model = model.copy()
-    CATALOGUE["canonicalize"].apply(model, config.target)
+    as_written(model)
     for path, recipe in zip(paths, recipes, strict=True):
         _Verifier(recipe, path.name, runner, config, checked).verify(model, samples, scratch)
         if recipe.file.range:

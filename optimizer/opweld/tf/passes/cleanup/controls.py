@@ -1,8 +1,8 @@
 """Clears away the control edges that order nothing, so that patterns see plain data flow.
 
 Inlining leaves thousands of them. An edge from a pure node is replaced by edges from the effects
-behind it, usually none. An assertion that guards only pure ops moves to the outputs: the request
-fails all the same.
+behind it, usually none. An assertion that guards only pure ops moves to the outputs while the
+passes run, and `io.sealing` puts it back ahead of those that are left.
 """
 
 from opweld.tf.graph.effects import called_nodes, is_check, is_pure, is_random

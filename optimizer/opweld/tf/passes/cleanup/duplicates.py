@@ -8,31 +8,36 @@ from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node
 from opweld.tf.graph.patterns import commutes
+from opweld.tf.graph.rewriting import Replacement, Rule, nodes, rewrite, rule
 from opweld.tf.model import Model
+from opweld.tf.passes.cleanup.as_served import follow_grappler
 from opweld.tf.passes.cleanup.controls import simplify_controls
 
 
 def run(model: Model, context: PassContext) -> None:
+    follow_grappler(model, context)
     for graph in model.graphs():
         simplify_controls(graph)
-        context.rewrote("duplicates merged", merge_duplicates(graph))
+        rewrite(graph, context, duplicate())
 
 
 def merge_duplicates(graph: Graph) -> int:
+    return rewrite(graph, PassContext(), duplicate())
+
+
+def duplicate() -> Rule[Node]:
+    """A rule for one sweep, since it remembers the nodes that it has seen."""
     first: dict[Hashable, Node] = {}
-    merged = 0
-    for node in graph.ordered():
+
+    @rule("duplicates merged", nodes())
+    def merge(node: Node) -> Replacement | None:
         if not node.dtypes or not is_pure(node):
-            continue
-        twin = first.setdefault(_meaning(node), node)
-        if twin is not node:
-            for old, new in zip(node.outputs, twin.outputs, strict=True):
-                graph.replace(old, new)
-            for user in list(node.users):
-                graph.connect(user, controls=[twin if c is node else c for c in user.controls])
-            merged += 1
-    graph.prune()
-    return merged
+            return None
+        if (twin := first.setdefault(_meaning(node), node)) is node:
+            return None
+        return Replacement(dict(zip(node.outputs, twin.outputs, strict=True)), heir=twin)
+
+    return merge
 
 
 def _meaning(node: Node) -> Hashable:

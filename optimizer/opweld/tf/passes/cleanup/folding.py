@@ -13,34 +13,60 @@ from tensorflow.python.eager import execute
 
 from opweld.kernels.libraries import is_own_op
 from opweld.passes import PassContext
+from opweld.tf.graph.declared import declaring_inputs
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order
+from opweld.tf.graph.rewriting import Replacement, Rule, nodes, rewrite, rule
 from opweld.tf.graph.shape_rules import integers
 from opweld.tf.io.variables import freeze_small_variables
 from opweld.tf.model import Model
+from opweld.tf.passes.cleanup.as_served import follow_grappler
 
 _TYPICAL_STRING_BYTES = 64
 
 
 def run(model: Model, context: PassContext) -> None:
+    follow_grappler(model, context)
     context.rewrote("variables made constants", freeze_small_variables(model.graph))
     for graph in model.graphs():
-        context.rewrote("constants folded", fold_constants(graph, context.options["max_bytes"]))
+        rewrite(graph, context, constant(context.options["max_bytes"]))
 
 
 def fold_constants(graph: Graph, max_bytes: int) -> int:
-    folded = 0
-    for node in graph.ordered():
-        is_read = any(tensor.users for tensor in node.outputs)
+    return rewrite(graph, PassContext(), constant(max_bytes))
+
+
+def constant(max_bytes: int) -> Rule[Node]:
+    @rule("constants folded", nodes())
+    def fold(node: Node) -> Replacement | None:
+        is_read = any(node.readers.values())
         if node.op == "Const" or not is_read or not is_pure(node) or node.function_names:
-            continue
-        values = _from_shapes(node) or _computed(node, max_bytes)
-        for tensor, value in zip(node.outputs, values, strict=False):
-            graph.replace(tensor, graph.const(value, tensor.dtype, f"{node.name}/folded"))
-        folded += bool(values)
-    graph.prune()
-    return folded
+            return None
+        if values := _from_shapes(node):
+            node.graph.assumed.update(_assumed_inputs(node, np.hstack(values)))
+        elif not (values := _computed(node, max_bytes)):
+            return None
+        name, pairs = f"{node.name}/folded", zip(node.outputs, values, strict=True)
+        return Replacement({t: node.graph.const(value, t.dtype, name) for t, value in pairs})
+
+    return fold
+
+
+def _assumed_inputs(node: Node, sizes: Any) -> set[str]:
+    """The inputs with a declared size that these `sizes`, the node's result, may rest on."""
+
+    def size_operands(user: Node) -> list[Node]:
+        sizes = (t for t in user.inputs if t.items is not None and user.op not in SIZE_OPS)
+        return [tensor.node for tensor in sizes]
+
+    measured = [t for n in post_order([node], size_operands) if n.op in SIZE_OPS for t in n.inputs]
+    return {
+        source.name
+        for tensor in measured
+        for source in declaring_inputs(tensor)
+        if any(n and n > 1 and (sizes % n == 0).any() for n in source[0].shape or ())
+    }
 
 
 def _from_shapes(node: Node) -> list[Any]:

@@ -6,13 +6,16 @@ import tensorflow as tf
 
 from opweld.passes import PassContext
 from opweld.plans.sizes import Dim
+from opweld.tf.graph.declared import assume_shape, declaring_inputs
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.graph.patterns import commutes, filled_like, match, uniform_value
+from opweld.tf.graph.rewriting import Replacement, nodes, rewrite, rule
 from opweld.tf.graph.shape_rules import broadcast, integers
 from opweld.tf.graph.slices import index_of
 from opweld.tf.model import Model
+from opweld.tf.passes.cleanup.as_served import follow_grappler
 from opweld.tf.passes.cleanup.controls import simplify_controls
 
 # x + 0, x - 0, x * 1, x / 1, x and true, x or false
@@ -20,27 +23,27 @@ _NEUTRAL = {
     **dict.fromkeys(["Add", "AddV2", "Sub", "LogicalOr"], 0),
     **dict.fromkeys(["Mul", "Div", "RealDiv", "LogicalAnd"], 1),
 }
+_NO_END = 2**31 - 1
 
 
 def run(model: Model, context: PassContext) -> None:
+    follow_grappler(model, context)
     for graph in model.graphs():
         simplify_controls(graph)
-        context.rewrote("identities removed", remove_identities(graph))
+        rewrite(graph, context, identity)
 
 
 def remove_identities(graph: Graph) -> int:
-    removed = 0
-    for node in graph.ordered():
-        rule = _RULES.get(node.op)
-        if rule is None or not is_pure(node) or _anchors_control_flow(node):
-            continue
-        replacements = [(tensor, rule(tensor)) for tensor in node.outputs if tensor.users]
-        for tensor, operand in replacements:
-            if operand is not None:
-                graph.replace(tensor, operand)
-        removed += any(operand is not None for _, operand in replacements)
-    graph.prune()
-    return removed
+    return rewrite(graph, PassContext(), identity)
+
+
+@rule("identities removed", nodes())
+def identity(node: Node) -> Replacement | None:
+    operand_of = _RULES.get(node.op)
+    if operand_of is None or not is_pure(node) or _anchors_control_flow(node):
+        return None
+    found = {t: operand for t in node.outputs if t.users and (operand := operand_of(t))}
+    return Replacement(found) if found else None
 
 
 def _anchors_control_flow(node: Node) -> bool:
@@ -59,9 +62,10 @@ def _neutral_operand(result: Tensor) -> Tensor | None:
     for kept, other in [node.inputs, node.inputs[::-1]][: 1 + commutes(node)]:
         if uniform_value(other) != _NEUTRAL[node.op]:
             continue
-        if other.rank == 0 or _same(broadcast(kept.dims, other.dims), kept):
+        if other.rank == 0 or match(filled_like(kept, _NEUTRAL[node.op]), other):
             return kept
-        if match(filled_like(kept, _NEUTRAL[node.op]), other):
+        if _same(broadcast(kept.dims, other.dims), kept):
+            assume_shape(kept)
             return kept
     return None
 
@@ -72,14 +76,15 @@ def _same(dims: object, tensor: Tensor) -> bool:
 
 def _same_shape(result: Tensor) -> Tensor | None:
     """An op that only rearranges, and ends with the shape it began with."""
-    source = result.node.inputs[0]
-    if _same(result.dims, source):
-        return source
+    source: Tensor | None = result.node.inputs[0]
     if result.op in ("Reshape", "BroadcastTo"):
         shape = result.node.inputs[1]
         if shape.op == "Shape" and shape.node.inputs[0] == source:
             return source
-    return _undone_expansion(result) if result.op in ("Reshape", "Squeeze") else None
+    if not _same(result.dims, result.node.inputs[0]):
+        source = _undone_expansion(result) if result.op in ("Reshape", "Squeeze") else None
+    # Such a `Reshape` is what lets a client send [B] for a declared [B, 1].
+    return None if source and result.op == "Reshape" and any(declaring_inputs(source)) else source
 
 
 def _undone_expansion(result: Tensor) -> Tensor | None:
@@ -102,7 +107,12 @@ def _whole_slice(result: Tensor) -> Tensor | None:
     starts = integers(begin)
     if starts is None or any(starts):
         return None
-    return source if _same(result.dims, source) or integers(size) == [-1] * len(starts) else None
+    if integers(size) == [-1] * len(starts):
+        return source
+    if not _same(result.dims, source):
+        return None
+    assume_shape(source)
+    return source
 
 
 def _whole_strided_slice(result: Tensor) -> Tensor | None:
@@ -113,12 +123,16 @@ def _whole_strided_slice(result: Tensor) -> Tensor | None:
         return None
     pairs = zip(index, source.dims, strict=True)
     whole = all(p.start is None and (p.stop is None or _reaches(p.stop, dim)) for p, dim in pairs)
-    return source if whole or _same(result.dims, source) else None
+    if not whole and not _same(result.dims, source):
+        return None
+    if any(isinstance(part.stop, int) and part.stop < _NO_END for part in index):
+        assume_shape(source)
+    return source
 
 
 def _reaches(end: Dim | None, size: Dim) -> bool:
     return end == size or (
-        isinstance(end, int) and end >= (size if isinstance(size, int) else 2**31 - 1)
+        isinstance(end, int) and end >= (size if isinstance(size, int) else _NO_END)
     )
 
 
