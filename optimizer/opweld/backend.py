@@ -16,24 +16,11 @@ from numpy.typing import NDArray
 from opweld.config import Config
 from opweld.passes import Format
 from opweld.sources import Limits
+from opweld.sources.source import Source as Source
 
 # By signature key. Strings are object arrays of bytes. A sparse or ragged value appears as its
 # component tensors, under "key/indices" and the like.
 Arrays = dict[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class Source:
-    """A model on disk: a SavedModel's folder, or the one file of a frozen graph or ONNX model."""
-
-    kind: Literal["saved_model", "frozen_graph", "onnx"]
-    path: Path
-    # A frozen graph cannot state its outputs, so whoever wrote it says which they are.
-    outputs: tuple[str, ...] = ()
-
-    @property
-    def format(self) -> Format:
-        return "onnx" if self.kind == "onnx" else "tensorflow"
 
 
 @dataclass(frozen=True)
