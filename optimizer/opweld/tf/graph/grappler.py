@@ -30,6 +30,8 @@ _SYNONYMS = {"Add": "AddV2", "BiasAdd": "AddV2", "Div": "RealDiv"}
 _SETTINGS = ("alpha", "keep_dims", "output_type")
 # Grappler folds nothing larger, so it need not be handed the values.
 _LARGEST_FOLDED_BYTES = 10 << 20
+_EXACT_FACTORS = (0.25, 0.5, 2.0, 4.0)
+_SCALED = "a power of two, times at most one factor"
 _MARKER = "/opweld_result"
 
 
@@ -121,6 +123,7 @@ class _Answer:
         self._nodes = dict(pinned)
         self._meanings: dict[Tensor, int] = {}
         self._numbers: dict[Hashable, int] = {}
+        self._spellings: dict[int, tuple[Any, ...]] = {}
         # Operands first, which keeps the recursion shallow.
         self._written = {n.name: self._meaning(n[0]) for n in graph.ordered() if is_arithmetic(n)}
 
@@ -157,17 +160,39 @@ class _Answer:
         return self._meanings[tensor]
 
     def _number(self, *spelling: Hashable) -> int:
-        return self._numbers.setdefault(spelling, len(self._numbers))
+        number = self._numbers.setdefault(spelling, len(self._numbers))
+        self._spellings[number] = spelling
+        return number
+
+    def _spell_product(self, operands: list[int]) -> tuple[Hashable, ...]:
+        """Doubling and halving round nothing, so their place in a product does not matter."""
+        scale, factors = 1.0, []
+        for number in operands:
+            op, *rest = self._spellings[number]
+            if op is not _SCALED:
+                rest = [1.0, number]
+            scale *= rest[0]
+            factors += rest[1:]
+        if len(factors) == 2:
+            factors = [self._number("Mul", *sorted(factors))]
+        plain = factors and scale == 1
+        return self._spellings[factors[0]] if plain else (_SCALED, scale, *factors)
 
     def _spell(self, tensor: Tensor) -> tuple[Hashable, ...]:
         node = tensor.node
         if tensor.dtype != tf.string and (value := tensor.value) is not None:
+            if value.ndim == 0 and tensor.dtype.is_floating and float(value) in _EXACT_FACTORS:
+                return _SCALED, float(value)
             return tensor.dtype, value.shape, value.tobytes()
         if not is_arithmetic(node):
             return (tensor,)
         op, operands = _SYNONYMS.get(node.op, node.op), list(map(self._meaning, node.inputs))
         if op == "Square":
             op, operands = "Mul", operands * 2
+        if op == "AddN" and len(operands) == 2:
+            op = "AddV2"
         if commutes(node) or op == "AddV2":
             operands.sort()
+        if op == "Mul":
+            return self._spell_product(operands)
         return op, *operands, *(node.attr(name) for name in _SETTINGS if name in node.attrs)

@@ -90,7 +90,8 @@ def test_a_loop_body_is_computed_as_served(tmp_path):
     assert np.isfinite(result.assert_same({"x": [[29, 58]]})["y"]).all()
 
 
-NUMBERS = [0.0, 1.0, -1.0, 0.1, 3.0, 29.0, 1e-9, 1e-30, 1.7e9, -1.7e9, 1e30]
+# No product of four is subnormal: whether TensorFlow flushes those depends on the thread.
+NUMBERS = [0.0, 1.0, -1.0, 0.1, 0.5, 3.0, 29.0, 1e-9, 1.7e9, -1.7e9]
 STEPS = [
     lambda x, c: x + c,
     lambda x, c: x - c,
@@ -130,5 +131,5 @@ def test_random_chains_agree_before_a_discontinuity(tmp_path, target, chains):
 
     result = rewrite(export(build, tmp_path), *TARGETS[target], target=target)
     assert not result.ops["ReadVariableOp"]
-    values = np.float32([*NUMBERS, 2, 58, 87, 0.3, 1.7e9 + 128])
+    values = np.float32([*NUMBERS, 1e30, 2, 58, 87, 0.3, 1.7e9 + 128])
     result.assert_same({"x": np.stack([values, values[::-1]], 1)}, {"x": floats(9, 2)})
