@@ -130,9 +130,13 @@ def _notes(report: Report) -> Iterator[str]:
                 f"{check.name!r}, though the original answers them."
             )
     trials = report.search.trials if report.search else []
-    for trial in trials:
-        if trial.outcome == "not_chosen" and trial.reason:
-            yield f"The result with {' + '.join(trial.families) or 'clean-up'} was {trial.reason}."
-        if len(trials) > 1 and trial.outcome == "chosen" and not trial.families:
+    deposed = [trial for trial in trials if trial.outcome == "not_chosen" and trial.reason]
+    for trial in deposed:
+        yield (
+            f"The result with {' + '.join(trial.families) or 'clean-up'} was {trial.reason}. If "
+            "you serve small batches, leave large ones out of `batch_sizes`."
+        )
+    for trial in trials if len(trials) > 1 and not deposed else ():
+        if trial.outcome == "chosen" and not trial.families:
             result = "the cleaned model" if trial.cleaned else "the model as it was loaded"
             yield f"No fusion made the model faster, so the result is {result}."

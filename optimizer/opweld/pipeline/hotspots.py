@@ -146,7 +146,7 @@ def _causes(kind: _Work, spent: _Spent, report: PassReport) -> Iterator[str]:
         where = "" if report.status == "left_out" else " in places"
         yield f"{subject} was left out{where}: see its warning."
     elif is_related and report.status == "not_chosen" and CATALOGUE[report.name].default:
-        yield f"{subject} did not make the model faster, so it was not chosen."
+        yield f"{subject} did not pay in the timings, so it was not chosen."
     elif is_related and report.status == "not_applicable" and "target" in (report.reason or ""):
         yield f"With --target {CATALOGUE[report.name].targets[0]}, some of it may be fused."
     # A loop or a column is missed as a whole, under a name that need not be a slow node's.
