@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tests.support.graphs import export, floats, placeholder, rewrite, tf1
+from tests.support.graphs import export, export_function, floats, placeholder, rewrite, tf1
 
 FEATURES = 3
 LOOP_OPS = ("While", "StatelessWhile", "NextIteration")
@@ -86,6 +86,24 @@ def fuse(build, folder, form="frames", **settings):
     return rewrite(source, "fuse_gru", **settings)
 
 
+def fuse_layers(keras, call, folder, steps=None):
+    """Exports `call(x, mask, h)` with random weights, and runs the pass."""
+    specs = [
+        tf.TensorSpec([None, steps, FEATURES], tf.float32, "x"),
+        tf.TensorSpec([None, steps], tf.bool, "mask"),
+        tf.TensorSpec([None, 4], tf.float32, "h"),
+    ]
+    inputs = [keras.Input(spec.shape[1:], dtype=spec.dtype.name) for spec in specs]
+    model = keras.Model(inputs, tf.nest.flatten(call(*inputs)))
+    model.set_weights([floats(*w.shape, seed=i) / 2 for i, w in enumerate(model.get_weights())])
+
+    def serve(*tensors):
+        return {f"y{i}": y for i, y in enumerate(tf.nest.flatten(model(list(tensors))))}
+
+    variables = [v if keras.__name__ == "tf_keras" else v.value for v in model.weights]
+    return rewrite(export_function(serve, specs, folder, *variables), "fuse_gru")
+
+
 def sequences(name="x", shape=(None, None)):
     return placeholder(name, [*shape, FEATURES])
 
@@ -115,4 +133,4 @@ def loops_left(result):
 
 def assert_fused(result, ops=1):
     assert not loops_left(result), result.misses
-    assert result.ops["OpweldGru"] == ops
+    assert result.ops["OpweldRecurrent"] == ops

@@ -2,7 +2,8 @@
 
 A TensorFlow 1 frame is a cycle of `Enter`, `Merge`, `Switch`, `NextIteration` and `Exit` in the
 surrounding graph, and a `While` op has two functions. Both become a `Loop`, in which the step from
-each `current` to its `next` is acyclic. `Loop.resolve` hides the plumbing from whoever reads it.
+each `current` to its `next` is acyclic. `Loop.match` sees through the plumbing, so that one pattern
+can reach from the body to the loop's inputs, as `op.GatherV2(loop.outer, loop.counter, 0)` does.
 """
 
 from collections.abc import Iterator
@@ -11,8 +12,16 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import ARGUMENT, SINK, Node, Tensor, ancestors, post_order
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import (
+    ARGUMENT,
+    SINK,
+    Node,
+    Tensor,
+    ancestors,
+    post_order,
+    skip_identities,
+)
+from opweld.tf.graph.patterns import Match, Mismatch, Pattern, Var, as_pattern, match
 
 WHILES = ("While", "StatelessWhile")
 _ENTERS = ("Enter", "RefEnter")
@@ -72,6 +81,25 @@ class Loop:
     def is_outside(self, tensor: Tensor) -> bool:
         node = self.resolve(tensor).node
         return node.graph is self.graph and node not in self.nodes
+
+    def match(self, pattern: Pattern, tensor: Tensor) -> Match | Mismatch:
+        return match(pattern, tensor, self.resolve)
+
+    @property
+    def outer(self) -> Var:
+        """A new pattern for any tensor that is the same in each iteration."""
+        return Var("a tensor from outside the loop", self.is_outside)
+
+    @property
+    def counter(self) -> Var:
+        """A new pattern for the number of the iteration."""
+        return Var("a count of 0, 1, 2 and so on", self.is_counter)
+
+    def is_counter(self, tensor: Tensor) -> bool:
+        value = self.carried_as(tensor)
+        if value is None or value.dtype != tf.int32 or not self.match(as_pattern(0), value.initial):
+            return False
+        return bool(self.match(as_pattern(value.current) + 1, value.next))
 
 
 def loops_of(graph: Graph) -> Iterator[Loop]:

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from opweld.errors import ModelError
+from opweld.plans import recurrent_first_release
 from opweld.plans.encoding import Plan, encode
 from opweld.tf.graph import opdefs
 from opweld.tf.graph.graph import Graph
@@ -15,7 +16,9 @@ from opweld.tf.io.in_place import read_in_place
 
 # From an op's attributes to a plan with the same inputs and outputs. They include each input's
 # rank and constant value, or None, as `_ranks` and `_values`.
-UPGRADES: dict[str, Callable[[Mapping[str, Any]], Plan]] = {}
+UPGRADES: dict[str, Callable[[Mapping[str, Any]], Plan]] = {
+    "OpweldGru": recurrent_first_release.upgrade,
+}
 
 
 def upgrade(graph: Graph) -> None:

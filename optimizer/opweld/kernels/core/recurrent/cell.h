@@ -1,37 +1,70 @@
-// One step of a GRU, with x the step's input and h the state:
+// What all kinds of cell share. A kind is one file in `cells/`, which is listed nowhere:
 //
-//   z = sigmoid(x Wz + h Uz + bz)        c = tanh(x Wc + bc + (r * h) Uc)        reset before
-//   r = sigmoid(x Wr + h Ur + br)        c = tanh(x Wc + bc + r * (h Uc + bu))   reset after
-//   h' = z * h + (1 - z) * c
+//   struct Plain : Cell { explicit Plain(const Field& plan); PackedMatrix weights; };
+//   template <> void advance<kIsa>(const Plain& cell, const Step& step) { ... }
+//   const OfferCell<Plain, kIsa> plain("plain");
 #pragma once
 
 #include <vector>
 
+#include "core/fields.h"
 #include "core/matmul.h"
 
 namespace opweld {
 
-struct GruCell {
-  // From the matrices [Wz Wr Wc] and [Uz Ur Uc], and the vector [bz br bc bu].
-  GruCell(int64_t features, int64_t units, const float* w, const float* u, const float* b,
-          bool reset_after)
-      : features(features),
-        units(units),
-        reset_after(reset_after),
-        input({w, 3 * units}, features, 3 * units),
-        gates({u, 3 * units}, units, 2 * units),
-        candidate({u + 2 * units, 3 * units}, units, units),
-        biases(b, b + 4 * units) {}
-
-  int64_t features, units;
-  bool reset_after;
-  PackedMatrix input, gates, candidate;
-  std::vector<float> biases;
+// One step of some rows. `projected` holds `x @ input_weights + bias`, and may be overwritten, as
+// may `scratch`, which is as wide. `states` holds each row's states side by side.
+struct Step {
+  int64_t rows;
+  Rows projected, states, scratch;
 };
 
-// Advances `rows` states by a step. `projected` holds x [Wz Wr Wc] + [bz br bc], and is
-// overwritten, as is `scratch`, which is as large as `states`. All three are dense matrices.
-template <Isa>
-void advance(const GruCell& cell, int64_t rows, float* projected, float* states, float* scratch);
+struct Cell {
+  explicit Cell(const Field& plan);
+  virtual ~Cell() = default;
+  virtual void run(Isa isa, const Step& step) const = 0;
+
+  // The elements of a parameter, which must have this shape.
+  static std::vector<float> floats(const Field& field, const Shape& shape);
+
+  // The first state is the output. `columns` is the width of the projected input.
+  std::vector<int64_t> states;
+  int64_t state_width = 0, features, columns;
+  PackedMatrix input;
+  std::vector<float> bias;
+};
+
+// The caller deletes it.
+Cell* load_cell(const Field& plan);
+
+struct CellKind {
+  const char* name;
+  Cell* (*build)(const Field& plan);
+  const CellKind* next;
+};
+// Returns the kind that was offered before.
+const CellKind* offer_cell(const CellKind* kind);
+
+template <Isa, class Kind>
+void advance(const Kind& cell, const Step& step);
+
+// Only the scalar path runs on every CPU, so only it may have a static initializer.
+template <class Kind, Isa>
+struct OfferCell {
+  constexpr explicit OfferCell(const char*) {}
+};
+
+template <class Kind>
+struct OfferCell<Kind, Isa::scalar> : CellKind {
+  struct Runnable final : Kind {
+    using Kind::Kind;
+    void run(Isa isa, const Step& step) const override {
+      dispatch(isa, [&](auto path) { advance<path, Kind>(*this, step); });
+    }
+  };
+  explicit OfferCell(const char* name)
+      : CellKind{name, [](const Field& plan) -> Cell* { return new Runnable(plan); },
+                 offer_cell(this)} {}
+};
 
 }  // namespace opweld

@@ -1,57 +1,42 @@
-"""Replaces GRU loops with `OpweldGru`, in three stages.
+"""Replaces recurrent loops with `OpweldRecurrent`, in three stages.
 
-1. `recurrence` reads a recovered loop: its `cell`s by their `algebra`, and its `steps` and
-   `padding`. `lowering` makes an op of each cell, time-major and forward as the loop was.
+1. `recurrence` reads a recovered loop: its `cells` by their `algebra`, and its `steps` and
+   `padding`. `lowering` makes an op of each cell, which runs forward as the loop did.
 2. `layout` takes the transposes and reversals around each op into it.
 3. `pairs` merges the ops whose results are concatenated.
 
-`leftovers` deals with the checks and the pooling that the profile shows next.
+Only `cells/` knows what kinds of cell there are.
 """
 
+from functools import partial
+
 from opweld.passes import PassContext
-from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.loops import loops_of
+from opweld.tf.graph.rewriting import Rule, nodes, rewrite
 from opweld.tf.model import Model
-from opweld.tf.passes.cleanup.controls import simplify_controls
-from opweld.tf.passes.cleanup.duplicates import merge_duplicates
-from opweld.tf.passes.cleanup.identities import remove_identities
-from opweld.tf.passes.recurrent.layout import absorb_layouts
-from opweld.tf.passes.recurrent.leftovers import drop_length_checks, pool_natively
-from opweld.tf.passes.recurrent.lowering import lower
-from opweld.tf.passes.recurrent.pairs import merge_pairs
-from opweld.tf.passes.recurrent.reading import DiffersError
-from opweld.tf.passes.recurrent.recurrence import read_recurrence
+from opweld.tf.passes.cleanup.canonicalize import tidy
+from opweld.tf.passes.recurrent.layout import absorb_layouts, pool_natively
+from opweld.tf.passes.recurrent.lowering import fuse_loops, read_loop
+from opweld.tf.passes.recurrent.pairs import merge_directions
 
 
 def run(model: Model, context: PassContext) -> None:
-    matched = sum(_match_loops(model, graph, context) for graph in reversed(model.graphs()))
-    if context.target == "native":
-        context.rewrote("GRU loops fused", matched)
-    elif matched:
+    if context.target != "native":
+        return _tell_what_would_fuse(model, context)
+    pairs = Rule(None, nodes("ConcatV2"), partial(merge_directions, model))
+    for graph in reversed(model.graphs()):
+        if rewrite(graph, context, fuse_loops):
+            # Much that waited for a stateful loop has nothing to wait for now.
+            tidy(graph)
+            rewrite(graph, context, absorb_layouts, pairs, pool_natively)
+
+
+def _tell_what_would_fuse(model: Model, context: PassContext) -> None:
+    read: list[object] = []
+    for graph in model.graphs():
+        rewrite(graph, context, Rule(None, loops_of, lambda loop: read.append(read_loop(loop))))
+    if read:
         context.note(
-            f"GRU loops stay for the {context.target} target, which has no kernel for them."
-            f" The native target would fuse {matched}."
+            f"Recurrent loops stay for the {context.target} target, which has no kernel for them."
+            f" The native target would fuse {len(read)}."
         )
-
-
-def _match_loops(model: Model, graph: Graph, context: PassContext) -> int:
-    matched = 0
-    for loop in loops_of(graph):
-        try:
-            recurrence = read_recurrence(loop)
-        except DiffersError as difference:
-            context.missed(loop.name, f"the loop stays: {difference}")
-            continue
-        matched += 1
-        if context.target == "native":
-            lower(recurrence)
-    if matched and context.target == "native":
-        # Much that waited for a stateful loop has nothing to wait for now.
-        simplify_controls(graph)
-        remove_identities(graph)
-        merge_duplicates(graph)
-        drop_length_checks(graph)
-        context.rewrote("transposes and reversals absorbed", absorb_layouts(graph))
-        context.rewrote("GRU directions merged", merge_pairs(model, graph))
-        context.rewrote("maxima over steps fused", pool_natively(graph))
-    return matched

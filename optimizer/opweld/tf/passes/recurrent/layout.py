@@ -1,7 +1,7 @@
-"""Takes the transposes and reversals around a one-direction `OpweldGru` into its attributes.
+"""Takes the transposes, reversals and picks around a one-direction op into its plan.
 
-x -> ReverseSequence -> Transpose -> GRU -> Transpose -> ReverseSequence      becomes
-x -> GRU(batch-major, reads and writes backward within each length)
+x -> ReverseSequence -> Transpose -> op -> Transpose -> ReverseSequence      becomes
+x -> op(batch-major, reads and writes backward within each length)
 """
 
 from collections.abc import Iterator
@@ -10,133 +10,129 @@ from typing import Any
 
 import tensorflow as tf
 
-from opweld.tf.graph import opdefs
-from opweld.tf.graph.graph import Graph
+from opweld.plans.recurrent import Lengths, Operand, Order, Recurrence
 from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.shape_rules import integers
-from opweld.tf.passes.recurrent.lowering import hand_over_controls
-
-_WITHIN_LENGTH = "backward_within_length"
+from opweld.tf.graph.patterns import OneOf, Var, match, op
+from opweld.tf.graph.rewriting import Replacement, nodes, rule
+from opweld.tf.passes.recurrent.lowering import emit, plan_of
 
 
 @dataclass(frozen=True)
 class _View:
-    """`tensor` holds the loop's steps in this layout and order, `passed` ops away from the op."""
+    """`tensor` holds the op's steps on these axes and in this order, `passed` ops away from it."""
 
     tensor: Tensor
-    time_major: bool = True
-    order: str = "forward"
+    axes: str
+    order: Order
     lengths: Tensor | None = None
     passed: tuple[Node, ...] = ()
 
     def across(self, node: Node, beyond: Tensor) -> "_View | None":
         """The view from the other side of a node. Each such op is its own inverse."""
-        there = replace(self, tensor=beyond, passed=(*self.passed, node))
-        time, rows = (0, 1) if self.time_major else (1, 0)
-        if node.controls:
+        there, x, lengths = replace(self, tensor=beyond, passed=(*self.passed, node)), Var(), Var()
+        rank, t, b = len(self.axes), self.axes.index("t"), self.axes.index("b")
+        if node.op == "Identity" or node.controls:
             return None
-        if node.op == "Transpose" and integers(node.inputs[1]) in ([1, 0], [1, 0, 2]):
-            return replace(there, time_major=not self.time_major)
-        if node.op == "ExpandDims" and beyond.dtype == tf.bool and beyond.rank == 2:
-            return there if integers(node.inputs[1]) in ([-1], [2]) else None
-        if node.op == "ReverseV2" and self.order == "forward":
-            axes = ([time], [time - beyond.rank]) if beyond.rank else ([time],)
-            return replace(there, order="backward") if integers(node.inputs[1]) in axes else None
-        if node.op == "ReverseSequence" and self.order == "forward":
-            in_time = (node.attr("seq_dim"), node.attr("batch_dim")) == (time, rows)
-            return replace(there, order=_WITHIN_LENGTH, lengths=node.inputs[1]) if in_time else None
+        swapped = [{t: b, b: t}.get(axis, axis) for axis in range(rank)]
+        if match(op.Transpose(x, swapped), node[0]):
+            return replace(there, axes="".join(self.axes[axis] for axis in swapped))
+        if beyond.rank == 2 and rank == 3 and match(op.ExpandDims(x, 2), node[0]):
+            return replace(there, axes=self.axes[:2])
+        if self.order != "forward":
+            return None
+        if match(op.ReverseV2(x, OneOf([t], [t - rank])), node[0]):
+            return replace(there, order="backward")
+        if found := match(op.ReverseSequence(x, lengths, seq_dim=t, batch_dim=b), node[0]):
+            return replace(there, order="backward_within_length", lengths=found[lengths])
         return None
 
 
-def absorb_layouts(graph: Graph) -> int:
-    """Returns how many ops were absorbed."""
-    absorbed: set[Node] = set()
-    for gru in graph.find("OpweldGru"):
-        if _is_as_lowered(gru):
-            absorbed.update(_absorb_inputs(gru))
-            graph.prune()
-            absorbed.update(_absorb_outputs(gru))
-            graph.prune()
-    graph.forget_shapes()
-    return len(absorbed)
+@rule(None, nodes(Recurrence.op))
+def absorb_layouts(node: Node) -> Replacement | None:
+    plan = plan_of(node)
+    if len(plan.directions) > 1:
+        return None
+    plan, before = _absorb_inputs(plan)
+    plan, last = _absorb_outputs(plan, node[0])
+    if not (count := before + len(last.passed)):
+        return None
+    new = emit(plan)
+    results = dict(zip([last.tensor, *node.outputs[1:]], new.outputs, strict=True))
+    counts = {"transposes and reversals absorbed": count}
+    return Replacement(results, [node, *last.passed], new, counts)
+
+
+@rule("maxima over steps fused", nodes("Max"))
+def pool_natively(node: Node) -> Tensor | None:
+    """On a small batch, TensorFlow's maximum over the steps takes as long as the op."""
+    outputs = node.inputs[0]
+    t = plan_of(outputs.node).result.find("t") if outputs.op == Recurrence.op else -1
+    if t < 0 or outputs.index or not match(op.Max(outputs, t), node[0]):
+        return None
+    return node.graph.add("OpweldMaxOverSteps", outputs, time_major=t == 0)[0]
 
 
 def same_lengths(first: Tensor, second: Tensor) -> Tensor | None:
     """The one that the op must be given, if both hold the same lengths once they are int32."""
-    if {first.dtype, second.dtype} == {tf.int32, tf.int64}:
-        for cast, source in ((first, second), (second, first)):
-            if cast.op == "Cast" and cast.node.inputs[0] == source:
-                return source
+    for cast, source in ((first, second), (second, first)):
+        integers = {cast.dtype, source.dtype} == {tf.int32, tf.int64}
+        if integers and match(op.Cast(source, DstT=cast.dtype), cast):
+            return source
     return first if first == second else None
 
 
-def padding_of(gru: Node) -> Tensor | None:
-    return gru.inputs[1] if gru.attr("Tpadding") else None
-
-
-def _is_as_lowered(gru: Node) -> bool:
-    """False for an op from an earlier optimization, which may have absorbed some already."""
-    flags = gru.attr("time_major") and gru.attr("mask_time_major")
-    orders = [*gru.attr("reads"), *gru.attr("writes")]
-    return bool(flags) and orders == [b"forward"] * 2 and gru.attr("result") != b"batch_major"
-
-
-def _sources(tensor: Tensor) -> Iterator[_View]:
-    view: _View | None = _View(tensor)
+def _sources(operand: Operand, order: Order) -> Iterator[_View]:
+    view: _View | None = _View(operand.source, operand.axes, order)
     while view is not None:
         yield view
         node = view.tensor.node
         view = view.across(node, node.inputs[0]) if node.inputs else None
 
 
-def _absorb_inputs(gru: Node) -> tuple[Node, ...]:
-    padding = padding_of(gru)
-    views = list(_sources(gru.inputs[0]))
-    if padding is not None and padding.dtype == tf.bool:
-        # The kernel reverses the mask along with the input, so both must have been.
-        masks = {view.order: view for view in _sources(padding) if view.lengths is None}
-        x = [view for view in views if view.order in masks][-1]
-        mask = masks[x.order]
-        _update(gru, x, mask.tensor, mask_time_major=mask.time_major)
-        return x.passed + mask.passed
-    x = [view for view in views if view.lengths is None or _shared(view, padding)][-1]
-    _update(gru, x, _shared(x, padding) or padding)
-    return x.passed
+def _absorb_inputs(plan: Recurrence) -> tuple[Recurrence, int]:
+    """The kernel reads all its sequences in one order, so all must have been reversed alike."""
+    [direction], lengths = plan.directions, plan.lengths
+    furthest = {
+        name: {
+            view.order: view
+            for view in _sources(operand, direction.reads)
+            if not view.lengths or (lengths and same_lengths(lengths.source, view.lengths))
+        }
+        for name, operand in plan.operands.items()
+        if "t" in operand.axes
+    }
+    order = [o for o in furthest["x"] if all(o in views for views in furthest.values())][-1]
+    chosen = {name: views[order] for name, views in furthest.items()}
+    changes: dict[str, Any] = {
+        name: replace(plan.operands[name], source=view.tensor, axes=view.axes)
+        for name, view in chosen.items()
+    }
+    if lengths and (reversed_by := chosen["x"].lengths):
+        # A reversal takes just one length for each of its own rows.
+        changes["x"] = replace(changes["x"], broadcasts=False)
+        changes["lengths"] = Lengths(same_lengths(lengths.source, reversed_by), "b", checked=True)
+    plan = replace(plan, directions=(replace(direction, reads=order),), **changes)
+    return plan, sum(len(view.passed) for view in chosen.values())
 
 
-def _shared(view: _View, lengths: Tensor | None) -> Tensor | None:
-    return same_lengths(lengths, view.lengths) if lengths and view.lengths else None
-
-
-def _update(gru: Node, x: _View, padding: Tensor | None, **attrs: Any) -> None:
-    given = [] if padding is None else [padding]
-    types = [tensor.dtype for tensor in given]
-    _set(gru, time_major=x.time_major, reads=[x.order], Tpadding=types, **attrs)
-    gru.graph.connect(gru, [x.tensor, *given, gru.inputs[-1]])
-
-
-def _absorb_outputs(gru: Node) -> tuple[Node, ...]:
-    if gru.attr("result") != b"time_major":
-        return ()
-    view = _View(gru[0])
-    while len(users := view.tensor.users) == 1 and users[0].dtypes:
-        further = view.across(users[0], users[0][0])
-        if further is None or (further.lengths and not _reads_within(gru, further)):
+def _absorb_outputs(plan: Recurrence, result: Tensor) -> tuple[Recurrence, _View]:
+    [direction] = plan.directions
+    view = _View(result, plan.result, direction.writes)
+    while "t" in view.axes and len(users := view.tensor.users) == 1 and users[0].dtypes:
+        [user], t = users, view.axes.index("t")
+        if view.order == "forward" and match(Var().at[(*[slice(None)] * t, -1)], user[0]):
+            view = _View(user[0], "bf", "forward", passed=(*view.passed, user))
+            plan = replace(plan, only_last=True, needs_a_step=True)
+            break
+        further = view.across(user, user[0])
+        if further is None or (further.lengths and not _checks(plan, further.lengths)):
             break
         view = further
-    if view.passed:
-        _set(gru, result="time_major" if view.time_major else "batch_major", writes=[view.order])
-        gru.graph.redirect(view.tensor, gru[0])
-        hand_over_controls(list(view.passed), gru)
-    return view.passed
+    directions = (replace(direction, writes=view.order),)
+    return replace(plan, result=view.axes, directions=directions), view
 
 
-def _reads_within(gru: Node, view: _View) -> bool:
+def _checks(plan: Recurrence, lengths: Tensor) -> bool:
     """Whether the op already checks these lengths, so that it rejects no more than before."""
-    checks = gru.attr("reads") == [_WITHIN_LENGTH.encode()]
-    return checks and _shared(view, padding_of(gru)) == padding_of(gru)
-
-
-def _set(gru: Node, **attrs: Any) -> None:
-    encoded = {name: opdefs.encode(gru.op, name, value) for name, value in attrs.items()}
-    gru.graph.respell(gru, gru.op, {**gru.attrs, **encoded})
+    own = plan.lengths.source if plan.lengths and plan.lengths.checked else None
+    return own is not None and same_lengths(own, lengths) == own and not plan.only_last

@@ -1,106 +1,83 @@
-"""Puts an `OpweldGru` in the place of each layer of a loop."""
+"""Puts an op in the place of each layer of a loop."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 
-import tensorflow as tf
-
-from opweld.tf.graph import opdefs
-from opweld.tf.graph.loops import Loop
-from opweld.tf.graph.nodes import Node, Tensor
+from opweld.plans.recurrent import Operand, Recurrence
+from opweld.tf.graph import fused
+from opweld.tf.graph.loops import Loop, loops_of
+from opweld.tf.graph.nodes import Node, ancestors, post_order
 from opweld.tf.graph.patterns import Var, match, op
-from opweld.tf.passes.recurrent.reading import is_zeros
-from opweld.tf.passes.recurrent.recurrence import Layer, Recurrence
+from opweld.tf.graph.rewriting import MissError, Replacement, rule
+from opweld.tf.passes.recurrent.recurrence import Layer, read_layers
+from opweld.tf.passes.recurrent.steps import Collected
 
 
-def lower(recurrence: Recurrence) -> None:
-    loop, x, top = recurrence.loop, recurrence.x, recurrence.layers[-1]
-    graph = loop.graph
-    if not x.dims or x.dims[0] != recurrence.steps:
-        # The exporter knew a number of steps that we cannot prove, so take just that many.
-        x = graph.add("Slice", x, [0, 0, 0], [recurrence.steps, -1, -1])[0]
-    stacks = top.outputs.stacks if top.outputs else []
-    picks = _picks_of_last(stacks)
-    keeps_all = top.outputs is not None and not top.outputs.only_last and not picks
-    waits = {node: graph.guards.controls(node[0]) for node in picks or stacks}
-    for layer in recurrence.layers:
-        gru = _add_layer(recurrence, layer, x, every_step=keeps_all or layer is not top)
-        if layer is recurrence.layers[0]:
-            _wait_as(loop, gru)
-        x = gru[0]
+def emit(plan: Recurrence) -> Node:
+    outputs = [fused.Output(dims) for dims in plan.output_dims(lambda source: source.dims)]
+    return fused.add_plan(plan.x.source.node.graph, *plan.numbered(), outputs)
+
+
+def plan_of(node: Node) -> Recurrence:
+    return fused.plan_of(node, Recurrence).mapped(node.inputs.__getitem__)
+
+
+def read_loop(loop: Loop) -> tuple[list[Layer], Collected | None]:
+    try:
+        return read_layers(loop)
+    except MissError as difference:
+        raise MissError(f"the loop stays: {difference}") from None
+    except RecursionError:
+        raise MissError("the loop stays: its body is far deeper than a cell's") from None
+
+
+@rule(None, loops_of)
+def fuse_loops(loop: Loop) -> Replacement:
+    layers, outputs = read_loop(loop)
+    stacks = outputs.stacks if outputs else []
+    unchanged = [value for value in loop.carried if value not in loop.changing]
+    results = {final: value.initial for value in unchanged for final in value.finals if final.users}
+    x, added = _steps_taken(layers[0].plan), []
+    for layer in layers:
+        plan = replace(layer.plan, x=x)
+        if layer is layers[-1]:
+            only_last = outputs is None or outputs.only_last
+            plan = replace(plan, result="tbf" if outputs else "bf", only_last=only_last)
+        added.append(node := emit(plan))
+        x = Operand(node[0], "tbf", x.broadcasts)
         # As the result, a final state can join those of other directions.
-        final = x if layer is top and not stacks else gru[1]
-        for tensor in layer.state.finals:
-            graph.redirect(tensor, final)
-
-    if stacks and not keeps_all and not picks:
-        x = graph.add("ExpandDims", x, 0)[0]
-    for node, controls in waits.items():
-        graph.respell(node, "Identity", {"T": opdefs.encode("Identity", "T", tf.float32)})
-        graph.connect(node, [x], _by_name(controls - graph.guards.controls(x)))
-    for value in loop.carried:
-        for tensor in value.finals if value not in loop.changing else ():
-            graph.redirect(tensor, value.initial)
-    hand_over_controls([*loop.nodes, *(stacks if picks else [])], gru)
-    graph.prune()
-    graph.forget_shapes()
+        finals = [node[0] if plan.result == "bf" else node[1], *node.outputs[2:]]
+        for state, new in zip(layer.states, finals, strict=True):
+            results |= {final: new for final in state.finals if final.users}
+    results |= {stack[0]: x.source for stack in stacks}
+    absorbs = [*loop.nodes, *stacks, *_length_checks(loop, layers[0].plan)]
+    return Replacement(results, absorbs, added[0], {f"{layers[0].name} loops fused": 1})
 
 
-def hand_over_controls(old: list[Node], new: Node) -> None:
-    """Makes the other nodes that waited for the `old` ones wait for `new`."""
-    gone = set(old)
-    for user in {user: None for node in old for user in node.users if user not in gone}:
-        new.graph.connect(user, controls=[new if c in gone else c for c in user.controls])
+def _steps_taken(plan: Recurrence) -> Operand:
+    """`x`, or its first steps where the loop takes a number that `x` is not declared to have."""
+    x, at = plan.x, plan.x.axes.index("t")
+    if plan.steps is None or (x.source.shape or [None] * 3)[at] == plan.steps:
+        return x
+    sizes = [plan.steps if axis == "t" else -1 for axis in x.axes]
+    return replace(x, source=x.source.node.graph.add("Slice", x.source, [0, 0, 0], sizes)[0])
 
 
-def _add_layer(recurrence: Recurrence, layer: Layer, x: Tensor, every_step: bool) -> Node:
-    cell = layer.cell
-    return recurrence.loop.graph.add(
-        "OpweldGru",
-        x,
-        [] if recurrence.padding is None else [recurrence.padding],
-        [_initial_state(recurrence.loop, layer, x)],
-        named=f"{recurrence.loop.name}/gru",
-        result="time_major" if every_step else "last",
-        time_major=True,
-        mask_time_major=True,
-        needs_a_step=recurrence.needs_a_step,
-        broadcasts=recurrence.broadcasts,
-        units=[cell.units],
-        input_weights=[tf.make_tensor_proto(cell.input_weights)],
-        state_weights=[tf.make_tensor_proto(cell.state_weights)],
-        biases=[tf.make_tensor_proto(cell.biases)],
-        reset_after=[int(cell.reset_after)],
-        reads=["forward"],
-        writes=["forward"],
-        pads=[layer.pads],
-    )
+def _length_checks(loop: Loop, plan: Recurrence) -> list[Node]:
+    """`dynamic_rnn` asserts that there is a length for each row. The op checks that itself."""
+    if plan.lengths is None or plan.lengths.broadcasts or not (dims := plan.x.source.dims):
+        return []
+    rows = Var(where=lambda shape: shape.items == (dims[plan.x.axes.index("b")],))
+    fits = op.All(op.Equal(op.Shape(plan.lengths.source), rows), Var())
+    checks = [node for node in loop.graph.find("Assert") if match(fits, node.inputs[0])]
+    return [check for check in checks if _protects_only(loop, check)]
 
 
-def _initial_state(loop: Loop, layer: Layer, x: Tensor) -> Tensor:
-    """The op takes a scalar zero for a state of zeros, which saves building it."""
-    given = layer.state.initial
-    fits = x.dims is not None and given.dims == (*x.dims[1:2], layer.cell.units)
-    return loop.graph.const(0.0) if fits and is_zeros(loop, given) else given
+def _protects_only(loop: Loop, check: Node) -> bool:
+    """Whether all that waits for the check is the loop, or an output that needs the loop."""
+    graph, inside = loop.graph, set(loop.nodes)
+    beside = set(post_order(graph.sinks.values(), lambda node: node.operands, skip=inside))
 
-
-def _picks_of_last(stacks: list[Node]) -> list[Node]:
-    """The users of the stacked outputs, if each of them is `outputs[-1]`."""
-    last = op.StridedSlice(Var(), [-1], Var(), [1], shrink_axis_mask=1)
-    users = [user for stack in stacks for user in stack[0].users]
-    return users if all(user.dtypes and match(last, user[0]) for user in users) else []
-
-
-def _wait_as(loop: Loop, gru: Node) -> None:
-    """Makes the op wait for all that the loop did, including the branch that it lay in."""
-    graph, guards, inside = loop.graph, loop.graph.guards, set(loop.nodes)
-    controls = {c for node in loop.nodes for c in node.controls if c not in inside}
-    controls.update(*map(guards.controls, loop.entries))
-    controls.difference_update(*map(guards.controls, gru.inputs))
-    gates = {gate for entry in loop.entries for gate in guards.gates(entry)}
-    gates.difference_update(*map(guards.gates, gru.inputs))
-    pivots = [graph.add("Identity", gate) for gate in sorted(gates, key=lambda t: t.name)]
-    graph.connect(gru, controls=_by_name(controls) + pivots)
-
-
-def _by_name(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: node.name)
+    sinks = [s for s in graph.sinks.values() if inside & set(ancestors(t.node for t in s.inputs))]
+    # Behind a branch, the loop might not run.
+    always = not any(map(graph.guards.gates, loop.entries))
+    return all(user not in beside or (always and user in sinks) for user in check.users)

@@ -1,83 +1,70 @@
 """Recognizes the choice that a loop makes, row by row, between a real step and a padded one."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from opweld.plans.recurrent import Lengths, Operand
 from opweld.tf.graph.loops import Loop
 from opweld.tf.graph.nodes import Tensor
-from opweld.tf.passes.recurrent.reading import DiffersError, is_counter, listed
-from opweld.tf.passes.recurrent.steps import READS, sequence_read_by
-
-# For each comparison: where the counter stands, and whether true means a real step.
-_COMPARISONS = {
-    "Less": (0, True),
-    "Greater": (1, True),
-    "GreaterEqual": (0, False),
-    "LessEqual": (1, False),
-}
-# `Select` takes a vector as one choice for each row. `SelectV2` would broadcast it along the rows.
-_Spread = Literal["vector", "column", "matrix"]
-_ACCEPTED = {"Select": ("vector", "matrix"), "SelectV2": ("column", "matrix")}
+from opweld.tf.graph.patterns import OneOf, Var, op, variables
+from opweld.tf.graph.rewriting import MissError, need
+from opweld.tf.passes.recurrent.steps import read_step
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`real` on a real step, and else `padded`. `padding` is a vector of lengths or a mask."""
+    """`real` on a real step, and else `padded`. `padding` is a mask or the lengths."""
 
     real: Tensor
     padded: Tensor | None = None
-    padding: Tensor | None = None
+    padding: Operand | None = None
 
 
 @dataclass(frozen=True)
 class _Condition:
-    padding: Tensor
+    padding: Operand
     means_real: bool
-    spread: _Spread
+    # 0 for a vector.
+    columns: int | None
+    # Whether lengths of rank 0 would get this far.
+    takes_scalar: bool = False
 
 
 def read_choice(loop: Loop, tensor: Tensor) -> Choice:
-    tensor = loop.resolve(tensor)
-    if tensor.op not in _ACCEPTED:
-        return Choice(tensor)
-    predicate, *branches = map(loop.resolve, tensor.node.inputs)
-    condition = _read_condition(loop, predicate)
-    if condition.spread not in _ACCEPTED[tensor.op]:
-        raise DiffersError(f"{tensor.node} does not choose whole rows")
-    real, padded = branches if condition.means_real else branches[::-1]
-    return Choice(real, padded, condition.padding)
+    predicate, yes, no = variables("predicate yes no")
+    broadcasting = op.SelectV2(predicate, yes, no)
+    if not (found := loop.match(OneOf(broadcasting, op.Select(predicate, yes, no)), tensor)):
+        return Choice(loop.resolve(tensor))
+    condition, broadcasts = _read_condition(loop, found[predicate]), broadcasting in found
+    # `Select` takes a vector as one choice for each row. `SelectV2` broadcasts it along the rows.
+    need(condition.columns != (0 if broadcasts else 1), f"{tensor.node} does not choose whole rows")
+    real, padded = (loop.resolve(found[v]) for v in (yes, no)[:: 1 if condition.means_real else -1])
+    padding = replace(condition.padding, broadcasts=broadcasts)
+    if isinstance(padding, Lengths):
+        padding = replace(padding, takes_scalar=condition.takes_scalar)
+    return Choice(real, padded, padding)
 
 
 def _read_condition(loop: Loop, tensor: Tensor) -> _Condition:
-    tensor = loop.resolve(tensor)
-    node = tensor.node
-    if node.op in READS:
-        return _read_mask(loop, tensor)
-    if node.op in _COMPARISONS:
-        at, means_real = _COMPARISONS[node.op]
-        lengths = loop.resolve(node.inputs[1 - at])
-        is_vector = loop.is_outside(lengths) and lengths.rank in (1, None)
-        if is_vector and is_counter(loop, node.inputs[at]):
-            return _Condition(lengths, means_real, "vector")
-    elif node.op in ("ExpandDims", "LogicalNot", "Tile"):
-        inner = _read_condition(loop, node.inputs[0])
-        if node.op == "LogicalNot":
-            return _Condition(inner.padding, not inner.means_real, inner.spread)
-        setting = listed(loop, node.inputs[1]) or node.inputs[1].items
-        match node.op, inner.spread, setting:
-            case "ExpandDims", "vector", 1 | -1:
-                return _Condition(inner.padding, inner.means_real, "column")
-            case "Tile", "column", [1, count]:
-                spread: _Spread = "column" if count == 1 else "matrix"
-                return _Condition(inner.padding, inner.means_real, spread)
-    raise DiffersError(f"it chooses by {node}, which is neither a length nor a mask")
-
-
-def _read_mask(loop: Loop, read: Tensor) -> _Condition:
-    mask = sequence_read_by(loop, read)
-    shape = read.shape or (mask.shape or ())[1:]
-    if mask.dtype != tf.bool or not shape or shape[1:] not in ((), (1,)):
-        raise DiffersError("the mask does not have one value for each row and step")
-    return _Condition(mask, True, "column" if shape[1:] else "vector")
+    tensor, inner, repeats = loop.resolve(tensor), Var(), Var()
+    if mask := read_step(loop, tensor):
+        one_each = tensor.dtype == tf.bool and ("f" not in mask.axes or mask.width == 1)
+        need(one_each, "the mask does not have one value for each row and step")
+        return _Condition(Operand(mask.sequence, mask.axes), True, mask.width or 0)
+    t, lengths = loop.counter, loop.outer
+    within, beyond = OneOf(t < lengths, lengths > t), OneOf(t >= lengths, lengths <= t)
+    if (found := loop.match(OneOf(within, beyond), tensor)) and found[lengths].rank in (1, None):
+        return _Condition(Lengths(found[lengths], "b"), within in found, 0, takes_scalar=True)
+    last = op.ExpandDims(inner, Var(where=lambda axis: axis.items == (-1,)))
+    column, negated = OneOf(last, op.ExpandDims(inner, 1)), ~inner
+    if found := loop.match(OneOf(negated, column, op.Tile(inner, repeats)), tensor):
+        before = _read_condition(loop, found[inner])
+        if negated in found:
+            return replace(before, means_real=not before.means_real)
+        if column in found and before.columns == 0:
+            return replace(before, columns=1, takes_scalar=last in found)
+        match before.columns, repeats in found and found[repeats].items:
+            case 1, [1, count]:
+                return replace(before, columns=1 if count == 1 else None, takes_scalar=False)
+    raise MissError(f"it chooses by {tensor.node}, which is neither a length nor a mask")

@@ -1,90 +1,58 @@
-"""Merges GRU ops over one input, and the concatenation of their results, into one op."""
+"""Merges the ops over one input, and the concatenation of their results, into one op."""
 
+from dataclasses import replace
 from functools import reduce
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-
-from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Node, Tensor, ancestors
-from opweld.tf.graph.shape_rules import integers
+from opweld.plans.recurrent import Lengths, Recurrence
+from opweld.tf.graph.nodes import Node, ancestors
+from opweld.tf.graph.patterns import Var, match, op
+from opweld.tf.graph.rewriting import Replacement
 from opweld.tf.model import Model
-from opweld.tf.passes.recurrent.layout import padding_of, same_lengths
-from opweld.tf.passes.recurrent.lowering import hand_over_controls
-
-_SHARED = ("result", "time_major", "mask_time_major", "needs_a_step", "broadcasts")
-_PER_DIRECTION = (
-    *("units", "input_weights", "state_weights", "biases"),
-    *("reset_after", "reads", "writes", "pads"),
-)
+from opweld.tf.passes.recurrent.layout import same_lengths
+from opweld.tf.passes.recurrent.lowering import emit, plan_of
 
 
-def merge_pairs(model: Model, graph: Graph) -> int:
-    """Returns how many ops went into merged ones."""
-    merged = 0
-    for concat in graph.find("ConcatV2"):
-        if _joins_directions(concat) and _always_run_together(model, concat):
-            merged += concat.attr("N")
-            _merge(concat)
-            graph.prune()
-    return merged
+def merge_directions(model: Model, concat: Node) -> Replacement | None:
+    alone = [
+        Var(where=lambda t: t.op == Recurrence.op and not t.index and t.users == [concat])
+        for _ in concat.inputs[1:]
+    ]
+    if not match(op.ConcatV2(*alone, -1), concat[0]):
+        return None
+    parts = [tensor.node for tensor in concat.inputs[:-1]]
+    operands = [*concat.controls, *(operand for part in parts for operand in part.operands)]
+    independent = len(set(parts)) == len(parts) and set(parts).isdisjoint(ancestors(operands))
+    if not independent or not _always_run_together(model, parts):
+        return None
+    if (plan := _merged([plan_of(part) for part in parts])) is None:
+        return None
+    merged = emit(plan)
+    states = [state for part in parts for state in part.outputs[1:]]
+    results = dict(zip([concat[0], *states], merged.outputs, strict=True))
+    return Replacement(results, [*parts, concat], merged, {"directions merged": len(parts)})
 
 
-def _joins_directions(concat: Node) -> bool:
-    *parts, axis = concat.inputs
-    if any(p.op != "OpweldGru" or p.index or p.users != [concat] for p in parts):
-        return False
-    first, *others = grus = [part.node for part in parts]
-    last_axis = 1 if first.attr("result") == b"last" else 2
-    return (
-        integers(axis) in ([-1], [last_axis])
-        and len(set(grus)) == len(grus)
-        and all(gru.inputs[0] == first.inputs[0] for gru in others)
-        and all(gru.attrs[name] == first.attrs[name] for gru in others for name in _SHARED)
-        and _common_padding(grus) is not None
-        and set(grus).isdisjoint(ancestors([*concat.controls, *_operands(grus)]))
-    )
-
-
-def _operands(nodes: list[Node]) -> list[Node]:
-    return [operand for node in nodes for operand in node.operands]
-
-
-def _common_padding(grus: list[Node]) -> list[Tensor] | None:
-    """The merged op's list of paddings, or None if the directions skip different steps."""
-    paddings = [padding_of(gru) for gru in grus]
-    if not any(paddings):
-        return []
-    common = reduce(lambda a, b: a and b and same_lengths(a, b), paddings)
-    return [common] if common else None
-
-
-def _always_run_together(model: Model, concat: Node) -> bool:
-    """A signature that needs one direction must not pay for the other, or fail with it."""
-    graph, grus = concat.graph, {part.node for part in concat.inputs[:-1]}
-    for signature in model.signatures.values() if graph is model.graph else ():
-        needed = grus.intersection(
-            ancestors(graph.sinks[o.name] for o in signature.outputs.values())
+def _merged(plans: list[Recurrence]) -> Recurrence | None:
+    """It refuses what any of them refuses."""
+    first, given = plans[0], [plan.lengths for plan in plans if plan.lengths]
+    if len({(p.x, p.mask, not p.lengths, p.result, p.steps, p.only_last) for p in plans}) > 1:
+        return None
+    if given:
+        if not (common := reduce(lambda a, b: a and same_lengths(a, b), [g.source for g in given])):
+            return None
+        spreads = all(g.broadcasts for g in given), all(g.takes_scalar for g in given)
+        first = replace(
+            first, lengths=Lengths(common, "b", *spreads, any(g.checked for g in given))
         )
-        if needed and needed != grus:
+    directions = tuple(direction for plan in plans for direction in plan.directions)
+    return replace(first, directions=directions, needs_a_step=any(p.needs_a_step for p in plans))
+
+
+def _always_run_together(model: Model, parts: list[Node]) -> bool:
+    """A signature that needs one direction must not pay for the other, or fail with it."""
+    graph = parts[0].graph
+    for signature in model.signatures.values() if graph is model.graph else ():
+        needed = ancestors(graph.sinks[output.name] for output in signature.outputs.values())
+        if 0 < len(set(parts).intersection(needed)) < len(parts):
             return False
     return True
-
-
-def _merge(concat: Node) -> None:
-    graph, grus = concat.graph, [part.node for part in concat.inputs[:-1]]
-    first, padding = grus[0], _common_padding(grus) or []
-    initial = [tensor for gru in grus for tensor in gru.inputs[-gru.attr("N") :]]
-    attrs = {name: first.attrs[name] for name in _SHARED}
-    for name in _PER_DIRECTION:
-        attrs[name] = AttrValue()
-        for gru in grus:
-            attrs[name].MergeFrom(gru.attrs[name])
-    merged = graph.add("OpweldGru", first.inputs[0], padding, initial, **attrs)
-    # In place, so that the joined sequence keeps the name that its author gave it.
-    graph.respell(concat, merged.op, merged.attrs)
-    graph.connect(concat, merged.inputs, [c for node in (*grus, concat) for c in node.controls])
-    states = [state for gru in grus for state in gru.outputs[1:]]
-    graph.forget_shapes()
-    for old, new in zip(states, concat.outputs[1:], strict=True):
-        graph.redirect(old, new)
-    hand_over_controls(grus, concat)

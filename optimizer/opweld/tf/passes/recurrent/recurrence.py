@@ -1,188 +1,158 @@
-"""Reads a whole loop as GRU layers: one, or several that feed each other within a step.
+"""Reads a whole loop as layers: one, or several that feed each other within a step.
 
 Nothing is changed here. Every value that leaves the loop must be accounted for, so that the loop
 is dead once they have been replaced.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from opweld.plans.sizes import Dim
+from opweld.plans.recurrent import Direction, Lengths, Operand, Pads, Recurrence
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.loops import Carried, Loop
 from opweld.tf.graph.nodes import Node, Tensor, post_order
-from opweld.tf.passes.recurrent.cell import Cell, Update, read_cell, read_update
+from opweld.tf.graph.patterns import op
+from opweld.tf.graph.rewriting import MissError, need
+from opweld.tf.passes.recurrent import steps
+from opweld.tf.passes.recurrent.algebra import Algebra
+from opweld.tf.passes.recurrent.cells import Reading, kinds
+from opweld.tf.passes.recurrent.constants import constant, is_zeros
 from opweld.tf.passes.recurrent.padding import Choice, read_choice
-from opweld.tf.passes.recurrent.reading import DiffersError, constant, is_zeros
-from opweld.tf.passes.recurrent.steps import (
-    READS,
-    WRITES,
-    Collected,
-    Duration,
-    read_collected,
-    read_duration,
-    real_users,
-    sequence_read_by,
-)
-
-Pads = Literal["zeros", "previous", "state"]
-
-
-@dataclass
-class Layer:
-    state: Carried
-    choice: Choice
-    cell: Cell
-    outputs: Collected | None = None
-    # What a padded step puts out. With "state", the last output is the final state.
-    pads: Pads = "state"
+from opweld.tf.passes.recurrent.steps import Collected, Duration, Read
 
 
 @dataclass(frozen=True)
-class Recurrence:
-    loop: Loop
-    x: Tensor
-    steps: Dim
-    padding: Tensor | None
-    layers: list[Layer]
-    needs_a_step: bool
-    broadcasts: bool
+class Layer:
+    """All plans have the loop's input as `x`, though only the first layer reads it."""
+
+    name: str
+    plan: Recurrence
+    states: list[Carried]
 
 
-def read_recurrence(loop: Loop) -> Recurrence:
-    try:
-        layers = _read_layers(loop)
-    except RecursionError:
-        raise DiffersError("its body is far deeper than a GRU's") from None
-    x, padding = sequence_read_by(loop, layers[0].cell.x), layers[0].choice.padding
-    if any(layer.choice.padding != padding for layer in layers):
-        raise DiffersError("its layers skip different steps")
-    duration = read_duration(loop, x, padding)
-    writes = _read_outputs(loop, layers, duration)
-    _check_effects(loop, writes)
-    ops = {node.op for node in loop.operations}
-    broadcasts = not ops & {"ConcatV2", "Select"}
-    needs_a_step = _needs_a_step(loop, layers)
-    return Recurrence(loop, x, duration.steps, padding, layers, needs_a_step, broadcasts)
-
-
-def _read_layers(loop: Loop) -> list[Layer]:
-    """The first one reads the loop's input, and each other one the new state of the one before."""
+def read_layers(loop: Loop) -> tuple[list[Layer], Collected | None]:
+    """The layers, first to last, and the outputs of the last one if they are used."""
     states = _find_states(loop)
-    updates = {state: read_update(loop, state, choice.real) for state, choice in states.items()}
-    widths = {n[0]: _input_width(loop, n[0]) for n in _reads(loop) if n.dtypes[0] == tf.float32}
-    for state, update in updates.items():
-        widths[state.current] = widths[states[state].real] = _state_width(state, update)
-    pending = [
-        Layer(state, choice, read_cell(loop, state, updates[state], widths))
-        for state, choice in states.items()
-    ]
-    layers = [layer for layer in pending if layer.cell.x.op in READS]
-    if len(layers) == 1:
-        for before in layers:
-            layers += [layer for layer in pending if layer.cell.x == before.choice.real][:1]
-    if len(layers) != len(pending) or sum(layer.cell.x.op in READS for layer in layers) != 1:
-        raise DiffersError("its cells do not form one stack over one input")
-    return layers
+    found = {node[0]: steps.read_step(loop, node[0]) for node in loop.operations if node.dtypes}
+    reads = {tensor: read for tensor, read in found.items() if read}
+    readings = _read_cells(loop, states, reads)
+    paddings = {choice.padding for choice in states.values()}
+    need(len(paddings) == 1, "its states skip different steps")
+    x, padding = reads[readings[0].x], paddings.pop()
+    lengths = padding if isinstance(padding, Lengths) else None
+    duration = steps.read_duration(loop, x, lengths.source if lengths else None)
+    outputs, pads = _read_outputs(loop, states, readings[-1].states[0], duration)
+    _check_effects(loop, [*(read.node for read in reads), *([outputs.write] if outputs else [])])
+
+    # Keras shapes its zeros after a trial run of the first step.
+    tries_a_step = any(loop.match(op.ZerosLike(...), entry) for entry in loop.entries)
+    if lengths and duration.longest and duration.longest.node.inputs[1].value is not None:
+        # A scalar has no such axis to take the longest over.
+        lengths = replace(lengths, takes_scalar=False)
+    common = Recurrence(
+        (),
+        Operand(x.sequence, x.axes, not {"ConcatV2", "Select"} & {n.op for n in loop.operations}),
+        "tbf",
+        mask=None if lengths else padding,
+        lengths=lengths,
+        steps=duration.fixed,
+        needs_a_step=tries_a_step or bool(outputs and not outputs.may_be_empty),
+    )
+    carried, layers = {value.current: value for value in loop.changing}, []
+    for reading in readings:
+        values = [carried[state] for state in reading.states]
+        direction = Direction(reading.cell, _initial(loop, values, reading, x), pads=pads)
+        layers.append(Layer(reading.name, replace(common, directions=(direction,)), values))
+    return layers, outputs
 
 
-def _find_states(loop: Loop) -> dict[Carried, Choice]:
-    """The carried matrices from which their own next value is computed."""
-    states = {}
-    for value in loop.changing:
-        if not value.dtype.is_floating or loop.resolve(value.next).op in WRITES:
-            continue
-        choice = read_choice(loop, value.next)
-        if value.current.node not in _upstream(loop, [choice.real]):
-            continue
-        if value.dtype != tf.float32:
-            raise DiffersError(f"its state is {value.dtype.name}, and the kernel's is float32")
-        if choice.padded not in (None, value.current):
-            raise DiffersError("a padded step does not keep the state")
-        states[value] = choice
-    if not states:
-        raise DiffersError("it carries no state from step to step")
-    return states
-
-
-def _upstream(loop: Loop, tensors: list[Tensor]) -> set[Node]:
-    """The nodes on whose values these depend within one iteration."""
+def _find_states(loop: Loop) -> dict[Tensor, Choice]:
+    """The carried matrices from which their own next value is computed, with that value."""
 
     def operands(node: Node) -> list[Node]:
         return [loop.resolve(t).node for t in node.inputs] if node in inside else []
 
-    inside = set(loop.operations)
-    return set(post_order([loop.resolve(tensor).node for tensor in tensors], operands))
-
-
-def _reads(loop: Loop) -> list[Node]:
-    return [node for node in loop.operations if node.op in READS]
-
-
-def _input_width(loop: Loop, read: Tensor) -> int:
-    return _known_width([read.shape, (sequence_read_by(loop, read).shape or ())[1:]], "input")
-
-
-def _state_width(state: Carried, update: Update) -> int:
-    return _known_width(
-        [t.shape for t in (state.current, state.initial, update.candidate)], "state"
-    )
-
-
-def _known_width(shapes: list[tuple[int | None, ...] | None], role: str) -> int:
-    for shape in shapes:
-        if shape and len(shape) == 2 and shape[1]:
-            return shape[1]
-    raise DiffersError(f"its {role} is not a matrix of a fixed width")
-
-
-def _read_outputs(loop: Loop, layers: list[Layer], duration: Duration) -> list[Node]:
-    """Gives the last layer its outputs, and returns the nodes that write them."""
-    states, top, writes = [layer.state for layer in layers], layers[-1], []
-    used = [value for value in loop.changing if any(map(real_users, value.finals))]
-    if not used:
-        raise DiffersError("nothing uses its results")
-    for value in used:
-        if value in states:
+    states, inside = {}, set(loop.operations)
+    for value in loop.changing:
+        is_flow = loop.match(op.TensorArrayWriteV3(...), value.next)
+        if not value.dtype.is_floating or is_flow:
             continue
-        if loop.resolve(value.next).op not in WRITES or top.outputs is not None:
-            raise DiffersError("it has a result that is neither a GRU's output nor its state")
-        top.outputs = read_collected(loop, value, duration.steps)
-        top.pads = _read_pads(loop, top, read_choice(loop, top.outputs.value))
-        if duration.ends_early and (top.pads != "zeros" or top.outputs.only_last):
-            raise DiffersError("it stops at the longest row, but does not pad with zeros")
-        writes.append(loop.resolve(value.next).node)
-    return writes
+        choice = read_choice(loop, value.next)
+        if value.current.node in post_order([choice.real.node], operands):
+            kind = value.dtype.name
+            need(kind == "float32", f"its state is {kind}, and the kernel's is float32")
+            need(choice.padded in (None, value.current), "a padded step does not keep the state")
+            states[value.current] = choice
+    need(states, "it carries no state from step to step")
+    return states
 
 
-def _read_pads(loop: Loop, layer: Layer, output: Choice) -> Pads:
-    if (output.real, output.padding) != (layer.choice.real, layer.choice.padding):
-        raise DiffersError("its output is not the new state of its last cell")
-    if output.padded in (None, layer.state.current):
+def _read_cells(
+    loop: Loop, states: dict[Tensor, Choice], reads: dict[Tensor, Read]
+) -> list[Reading]:
+    """The first one reads the loop's input, and each other one the output of the one before."""
+    updates = {state: choice.real for state, choice in states.items()}
+    widths = {t: read.width for t, read in reads.items() if read.width and t.dtype == tf.float32}
+    for value in (value for value in loop.changing if value.current in states):
+        new = updates[value.current]
+        shapes = [t.shape for t in (value.current, value.initial, new, *new.node.inputs)]
+        known = [shape[1] for shape in shapes if shape and len(shape) == 2 and shape[1]]
+        need(known, "its state is not a matrix of a fixed width")
+        widths[value.current] = widths[new] = known[0]
+    algebra = Algebra(loop, reads, widths)
+    cells = [cell for h in states for kind in kinds() if (cell := kind.read(algebra, h, updates))]
+    formulas = " or ".join(kind.FORMULA for kind in kinds())
+    covered = [state for cell in cells for state in cell.states]
+    need(set(covered) == set(states), f"the new state is not {formulas}")
+    stack = [cell for cell in cells if cell.x in reads][:1]
+    for before in stack:
+        stack += [cell for cell in cells if cell.x == updates[before.states[0]]][:1]
+    one_stack = len(stack) == len(cells) and len(covered) == len(states)
+    need(one_stack, "its cells do not form one stack over one input")
+    return stack
+
+
+def _initial(loop: Loop, values: list[Carried], reading: Reading, x: Read) -> tuple[Tensor, ...]:
+    """None of them if all are zeros, which saves building them."""
+    pairs = zip(values, reading.cell.states, strict=True)
+    fit = all(value.initial.dims == (x.size("b"), width) for value, width in pairs)
+    given = tuple(value.initial for value in values)
+    return () if fit and all(is_zeros(loop, state) for state in given) else given
+
+
+def _read_outputs(
+    loop: Loop, states: dict[Tensor, Choice], h: Tensor, duration: Duration
+) -> tuple[Collected | None, Pads]:
+    used = [value for value in loop.changing if any(map(steps.real_users, value.finals))]
+    need(used, "nothing uses its results")
+    if not (others := [value for value in used if value.current not in states]):
+        return None, "state"
+    outputs = steps.read_collected(loop, others[0], duration.steps)
+    if outputs is None or len(others) > 1:
+        raise MissError("it has a result that is neither its cell's output nor a state")
+    pads = _read_pads(loop, h, states[h], read_choice(loop, outputs.value))
+    ends_well = duration.longest is None or (pads == "zeros" and not outputs.only_last)
+    need(ends_well, "it stops at the longest row, but does not pad with zeros")
+    return outputs, pads
+
+
+def _read_pads(loop: Loop, h: Tensor, state: Choice, output: Choice) -> Pads:
+    same = (output.real, output.padding) == (state.real, state.padding)
+    need(same, "its output is not the new state of its last cell")
+    if output.padded is None or output.padded == h:
         return "state"
-    assert output.padded is not None
     if is_zeros(loop, output.padded):
         return "zeros"
     previous = loop.carried_as(output.padded)
     if previous and is_zeros(loop, previous.initial) and read_choice(loop, previous.next) == output:
         return "previous"
-    raise DiffersError("a padded step puts out neither zeros nor the output before it")
+    raise MissError("a padded step puts out neither zeros nor the output before it")
 
 
-def _check_effects(loop: Loop, writes: list[Node]) -> None:
+def _check_effects(loop: Loop, known: list[Node]) -> None:
     for node in loop.operations:
-        if node.op == "ReadVariableOp" and constant(loop, node[0]) is not None:
-            continue
-        if not (is_pure(node) or node.op == "NoOp" or node.op in READS or node in writes):
-            raise DiffersError(f"it also runs {node}")
-
-
-def _needs_a_step(loop: Loop, layers: list[Layer]) -> bool:
-    """Whether the original fails on a sequence of no steps."""
-    outputs = layers[-1].outputs
-    if outputs is not None and not outputs.may_be_empty:
-        return True
-    # Keras shapes its zeros after a trial run of the first step.
-    return any(loop.resolve(entry).op == "ZerosLike" for entry in loop.entries)
+        is_weight = node.op == "ReadVariableOp" and constant(loop, node[0]) is not None
+        need(
+            is_pure(node) or is_weight or node.op == "NoOp" or node in known, f"it also runs {node}"
+        )

@@ -58,10 +58,13 @@ def test_cells_stacked_within_a_step_fuse(tmp_path, form):
         (Cell(activation=tf.nn.relu), "the candidate comes from Relu, not from Tanh"),
         (Cell(gate=tf.nn.softsign), "the update gate comes from Softsign"),
         (Cell(update=lambda z, h, c: z * h + (2 - z) * c), "from something other than 1"),
-        (Cell(update=lambda z, h, c: z * h + (1 - z) * c + 1), "is not z * h + (1 - z) * c"),
+        (
+            Cell(update=lambda z, h, c: z * h + (1 - z) * c + 1),
+            "is not a GRU's z * h + (1 - z) * c",
+        ),
         (Cell(activation=lambda a: tf.tanh(a[::-1])), "does not take a fixed range of columns"),
-        (Cell(activation=lambda a: tf.tanh(a + a)), "the candidate has other terms"),
-        (Cell(activation=lambda a: tf.tanh(a * 2)), "not from Sigmoid"),
+        (Cell(activation=lambda a: tf.tanh(a @ floats(4, 4))), "more than one layer"),
+        (Cell(activation=lambda a: tf.tanh(a * 2)), "a gate depends on Mul"),
     ],
 )
 def test_another_cell_stays_and_its_neighbour_fuses(tmp_path, cell, reason):
@@ -72,7 +75,7 @@ def test_another_cell_stays_and_its_neighbour_fuses(tmp_path, cell, reason):
 
     result = fuse(build, tmp_path)
     assert reason in result.misses
-    assert result.ops["LoopCond"] == 1 and result.ops["OpweldGru"] == 2
+    assert result.ops["LoopCond"] == 1 and result.ops["OpweldRecurrent"] == 2
     result.assert_same(request())
 
 
@@ -114,7 +117,7 @@ def checked(value, h):
         (by_hand(first=1), "does not read the steps 0, 1, 2"),
         (by_hand(limit=lambda steps: steps - 1), "does not run once for each step"),
         (by_hand(extra=tf.add, result=tf.add), "the new state is not"),
-        (by_hand(extra=lambda _, h: -h, result=tf.add), "neither a GRU's output nor its state"),
+        (by_hand(extra=lambda _, h: -h, result=tf.add), "neither its cell's output nor a state"),
         (by_hand(extra=checked, result=tf.add), "Assert"),
     ],
     ids=["step of 2", "starts at 1", "ends early", "another state", "another result", "a check"],
@@ -122,7 +125,7 @@ def checked(value, h):
 def test_another_loop_stays(tmp_path, form, build, reason):
     result = fuse(build, tmp_path, form)
     assert reason in result.misses
-    assert loops_left(result) and not result.ops["OpweldGru"]
+    assert loops_left(result) and not result.ops["OpweldRecurrent"]
     result.assert_same(request())
 
 
@@ -179,7 +182,7 @@ def test_a_state_kept_in_a_variable_is_still_kept(tmp_path, form):
 @pytest.mark.parametrize("target", ["portable", "kunpeng"])
 def test_other_targets_keep_the_loop_and_say_so(tmp_path, target):
     result = fuse(through(Cell()), tmp_path, target=target)
-    assert loops_left(result) and not result.ops["OpweldGru"]
+    assert loops_left(result) and not result.ops["OpweldRecurrent"]
     [note] = result.contexts["fuse_gru"].notes
     assert "The native target would fuse 1" in note
 
@@ -198,5 +201,5 @@ def test_only_a_mask_of_ones_from_outside_is_ignored(tmp_path, form, fill):
         return {"y": rnn(Masked(reset_after=True), x, lengths())[0]}
 
     result = fuse(build, tmp_path, form)
-    assert (result.ops["OpweldGru"], bool(loops_left(result))) == (fill == 1, fill != 1)
+    assert (result.ops["OpweldRecurrent"], bool(loops_left(result))) == (fill == 1, fill != 1)
     result.assert_same(request())

@@ -114,7 +114,7 @@ def test_a_loop_within_another_loop_fuses(tmp_path):
         }
 
     result = fuse(build, tmp_path)
-    assert result.ops["LoopCond"] == result.ops["OpweldGru"] == 1, result.misses
+    assert result.ops["LoopCond"] == result.ops["OpweldRecurrent"] == 1, result.misses
     result.assert_same(request())
 
 

@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opweld.backend import Source
-from tests.support.graphs import export, export_function, floats, placeholder, rewrite, tf1
+from tests.support.graphs import export, floats, placeholder, rewrite, tf1
 from tests.support.recurrent import (
     FEATURES,
     assert_fused,
     birnn,
     control_flow,
     fuse,
+    fuse_layers,
     lengths,
     loops_left,
     request,
@@ -35,24 +36,6 @@ def keras(request):
 @pytest.fixture
 def keras2():
     return pytest.importorskip("tf_keras")
-
-
-def fuse_layers(keras, call, folder, steps=None):
-    """Exports `call(x, mask, h)` with random weights, and runs the pass."""
-    specs = [
-        tf.TensorSpec([None, steps, FEATURES], tf.float32, "x"),
-        tf.TensorSpec([None, steps], tf.bool, "mask"),
-        tf.TensorSpec([None, 4], tf.float32, "h"),
-    ]
-    inputs = [keras.Input(spec.shape[1:], dtype=spec.dtype.name) for spec in specs]
-    model = keras.Model(inputs, tf.nest.flatten(call(*inputs)))
-    model.set_weights([floats(*w.shape, seed=i) / 2 for i, w in enumerate(model.get_weights())])
-
-    def serve(*tensors):
-        return {f"y{i}": y for i, y in enumerate(tf.nest.flatten(model(list(tensors))))}
-
-    variables = [v if keras.__name__ == "tf_keras" else v.value for v in model.weights]
-    return rewrite(export_function(serve, specs, folder, *variables), "fuse_gru")
 
 
 def test_a_masked_pair_becomes_one_op(keras, tmp_path):
@@ -91,7 +74,7 @@ def test_a_gru_after_an_lstm_fuses(keras, tmp_path):
         return keras.layers.GRU(4, go_backwards=True, return_sequences=True)(x, mask=mask)
 
     result = fuse_layers(keras, call, tmp_path, 5)
-    assert loops_left(result) == 1 and result.ops["OpweldGru"] == 1
+    assert loops_left(result) == 1 and result.ops["OpweldRecurrent"] == 1
     result.assert_same(REQUEST)
 
 

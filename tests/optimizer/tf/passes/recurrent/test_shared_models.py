@@ -17,7 +17,7 @@ def test_no_loop_is_left_in_the_saved_graph(tmp_path, name):
     saved = result.saved.path if model.is_file() else result.saved.path / "saved_model.pb"
     # An op's type is a string field of its own, so its length comes right before it.
     assert not [op for op in LOOP_OPS if bytes([0x12, len(op)]) + op.encode() in saved.read_bytes()]
-    assert result.ops["OpweldGru"] == len(result.model.signatures)
+    assert result.ops["OpweldRecurrent"] == len(result.model.signatures)
     requests = json.loads((case_folder(name) / "requests.json").read_text())
     signature = requests[0].get("signature_name", "serving_default")
     result.assert_same(*(request["inputs"] for request in requests), signature=signature)
