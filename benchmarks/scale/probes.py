@@ -55,7 +55,7 @@ def speedup(case: Path, result: str) -> float:
 def passes(case: Path, target: str) -> float:
     """The processor seconds of the default passes."""
     config = Config.model_validate({"target": target})
-    load_for(["OpweldColumns", "KPSoftmax"])
+    load_for(["OpweldColumns2", "KPSoftmax"])
     with tempfile.TemporaryDirectory() as scratch:
         model = backend.load(model_in(case), config, Path(scratch))
         start = time.process_time()

@@ -1,197 +1,177 @@
-#include "core/columns/layouts.h"
-
+// The steps that say which row each entry of a feature belongs to.
 #include "core/columns/hashing.h"
+#include "core/columns/steps.h"
 
 namespace opweld::columns {
 namespace {
 
-Step dense(Script& script) {
-  const int64_t index = script.integer(), batch_rank = script.at_least(1);
-  return [=](Request& request) {
-    const Input& input = request.input(index);
-    check(batch_rank <= input.rank, "a feature has too few dimensions");
-    const int64_t rows = product_of(input.dims, batch_rank);
-    const int64_t per_row = product_of(input.dims + batch_rank, input.rank - batch_rank);
-    return Slot{{}, {input.dims, int(batch_rank), rows, input.size, nullptr, per_row}};
-  };
+// `find` gives the layout, and may put a value for each entry in the slot's tensor.
+template <class Find>
+Step layout_step(Find find) {
+  return {Kind::layout, [find](Request& request) {
+            Slot slot;
+            slot.layout = new (request.scratch.take<Layout>(1)) Layout(find(request, slot.tensor));
+            return slot;
+          }};
+}
+
+Step dense(const Field& field, const Steps& steps) {
+  const int source = steps.tensor(field["source"]);
+  const bool pools = !field["pooled"].is_none();
+  const int64_t pooled = pools ? field["pooled"].integer(-64, 64) : 0;
+  return layout_step([=, moves = Moves(field["moves"])](Request& request, Tensor&) {
+    const Dims dims = moves(request.scratch, dims_of(request[source]));
+    const int64_t count = request[source].size();
+    if (!pools) return Layout{dims, count, count, 1};
+    const int axis = dims.axis(pooled);
+    if (product_of(dims.sizes + axis + 1, dims.rank - axis - 1) != 1) {
+      fail("a feature of shape ", dims.shape(), " has too many dimensions");
+    }
+    const Dims batch = dims.spliced(request.scratch, axis, 1, nullptr, 0);
+    return Layout{batch, batch.size(), count, dims.sizes[axis]};
+  });
 }
 
 // What SparseToDense demands.
 void validate(const int64_t* indices, int64_t count, const int64_t* dims, int64_t rank) {
   for (const int64_t* index = indices; index < indices + count * rank; index += rank) {
-    for (int64_t axis = 0; axis < rank; ++axis) {
-      if (outside(index[axis], dims[axis])) reject_range("sparse index", index[axis], dims[axis]);
-    }
-    check(
+    for (int64_t axis = 0; axis < rank; ++axis)
+      check_range("sparse index", index[axis], dims[axis]);
+    require(
         index == indices || std::lexicographical_compare(index - rank, index, index, index + rank),
         "sparse indices are repeated or out of order");
   }
 }
 
-int64_t* first_column(Request& request, const int64_t* matrix, int64_t count, int64_t width) {
-  int64_t* column = request.scratch.take<int64_t>(count);
-  for (int64_t i = 0; i < count; ++i) column[i] = matrix[i * width];
-  return column;
+// The rows are the first column of `numbers`, which may be a vector.
+Layout numbered(Request& request, Dims batch, const Tensor& numbers) {
+  Layout layout{batch, batch.size(), numbers.dim(0)};
+  const int64_t *given = numbers.data<int64_t>(), width = numbers.rank() == 2 ? numbers.dim(1) : 1;
+  int64_t* rows = request.scratch.take<int64_t>(layout.count);
+  for (int64_t i = 0; i < layout.count; ++i) rows[i] = given[i * width];
+  layout.row_of = rows;
+  return layout;
 }
 
-// The rows after a SparseReshape to a matrix, which looks only at each entry's flat position.
-int64_t* reshaped_rows(Request& request, const int64_t* indices, int64_t count, const int64_t* dims,
-                       int64_t rank, int64_t row_size) {
-  check(!count || row_size, "a sparse feature has entries, but an empty shape");
-  int64_t* rows = request.scratch.take<int64_t>(count);
-  for (int64_t i = 0; i < count; ++i) {
-    uint64_t flat = 0;
-    for (int64_t axis = 0; axis < rank; ++axis) flat = flat * dims[axis] + indices[i * rank + axis];
-    rows[i] = static_cast<int64_t>(flat) / row_size;
-  }
-  return rows;
-}
-
-Step sparse(Script& script) {
-  const int64_t index = script.integer(), shape = script.integer(), batch_rank = script.at_least(1);
-  return [=, validated = script.flag()](Request& request) {
-    const Input& input = request.input(index);
-    const int64_t rank = request.input(shape).size;
-    check(input.rank == 2 && request.input(shape).rank == 1 && input.dims[1] == rank &&
-              batch_rank <= rank,
-          "a sparse feature's indices do not fit its shape");
-    const int64_t *indices = request.integers(index), *dims = request.integers(shape);
-    const int64_t count = input.dims[0], rows = product_of(dims, batch_rank);
+Step sparse(const Field& field, const Steps& steps) {
+  const int given = steps.slot(field["indices"], Kind::numbers);
+  const int shape = steps.slot(field["dense_shape"], Kind::numbers);
+  const int batch_rank = field["batch_rank"].integer(1, 64);
+  return layout_step([=, validated = field["validated"].flag()](Request& request, Tensor&) {
+    const int64_t rank = request[shape].size();
+    require(request[given].rank() == 2 && request[shape].rank() == 1 &&
+                request[given].dim(1) == rank && batch_rank <= rank,
+            "a sparse feature's indices do not fit its shape");
+    const int64_t *indices = request[given].data<int64_t>(), *dims = request[shape].data<int64_t>();
+    const Layout layout = numbered(request, {dims, batch_rank}, request[given]);
     const int64_t row_size = product_of(dims + batch_rank, rank - batch_rank);
-    times(rows, row_size);
-    if (validated) validate(indices, count, dims, rank);
-    const int64_t* row_of = rank == 2 && batch_rank == 1
-                                ? first_column(request, indices, count, rank)
-                                : reshaped_rows(request, indices, count, dims, rank, row_size);
-    return Slot{{}, {dims, int(batch_rank), rows, count, row_of}};
-  };
-}
-
-// Row numbers are a vector, or the first column of a matrix.
-Step segments(Script& script) {
-  const int64_t index = script.integer(), limit = script.integer();
-  return [=](Request& request) {
-    const Input& input = request.input(index);
-    check(input.rank == 1 || (input.rank == 2 && input.dims[1] > 0),
-          "row numbers have a bad shape");
-    const int64_t count = input.dims[0];
-    const int64_t* row_of =
-        first_column(request, request.integers(index), count, input.rank == 2 ? input.dims[1] : 1);
-    if (limit < 0) return Slot{{}, {nullptr, 1, Layout::kUnknown, count, row_of}};
-    check(request.input(limit).size == 1, "the number of rows is not a scalar");
-    const int64_t* rows = request.integers(limit);
-    return Slot{{}, {rows, 1, product_of(rows, 1), count, row_of}};
-  };
-}
-
-Step ragged(Script& script) {
-  return [index = script.integer()](Request& request) {
-    const int64_t rows = request.input(index).size - 1;
-    check(request.input(index).rank == 1 && rows >= 0, "row splits are not a vector, or are empty");
-    const int64_t* splits = request.integers(index);
-    // TensorFlow repeats each row's number by an int32.
-    const auto length = [&](int64_t row) {
-      return std::max(0, static_cast<int32_t>(uint64_t(splits[row + 1]) - splits[row]));
-    };
-    int64_t count = 0;
-    for (int64_t row = 0; row < rows; ++row) count += length(row);
-    int64_t* row_of = request.scratch.take<int64_t>(count);
-    int64_t* next = row_of;
-    for (int64_t row = 0; row < rows; ++row) next = std::fill_n(next, length(row), row);
-    return Slot{{}, {request.scratch.filled(1, rows), 1, rows, count, row_of}};
-  };
-}
-
-struct Crossed {
-  int64_t layout, values, keep;
-};
-
-// A feature's values row by row: those of row r are from `starts[r]` to `starts[r + 1]`.
-struct Runs {
-  int64_t *starts, *values;
-
-  int64_t length(int64_t row) const { return starts[row + 1] - starts[row]; }
-};
-
-// Like SparseCross, this stops at the first entry that is out of order.
-Runs runs_of(Request& request, const Crossed& feature, int64_t rows) {
-  const Layout& layout = request.layout(feature.layout);
-  check(layout.rows == rows, "crossed features have different batch sizes");
-  check(request.values(feature.values).count == layout.count,
-        "a sparse feature has more or fewer values than indices");
-  const int64_t* values = request.values(feature.values).number_data();
-  const int64_t* keep = request.flags(feature.keep, layout.count);
-  Runs runs{request.scratch.take<int64_t>(rows + 1), request.scratch.take<int64_t>(layout.count)};
-  int64_t entry = 0, kept = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    runs.starts[row] = kept;
-    for (; entry < layout.count && layout.row(entry) == row; ++entry) {
-      if (!keep || keep[entry]) runs.values[kept++] = values[entry];
+    times(layout.rows, row_size);
+    if (validated) validate(indices, layout.count, dims, rank);
+    if (rank == 2 && batch_rank == 1) return layout;
+    // A SparseReshape to a matrix looks only at each entry's flat position.
+    require(!layout.count || row_size, "a sparse feature has entries, but an empty shape");
+    for (int64_t i = 0; i < layout.count; ++i) {
+      uint64_t flat = 0;
+      for (int axis = 0; axis < rank; ++axis) flat = flat * dims[axis] + indices[i * rank + axis];
+      const_cast<int64_t*>(layout.row_of)[i] = static_cast<int64_t>(flat) / row_size;
     }
-  }
-  runs.starts[rows] = kept;
-  return runs;
+    return layout;
+  });
 }
 
-int64_t combinations(const std::vector<Runs>& features, int64_t row) {
-  int64_t count = 1;
-  for (const Runs& feature : features) count = times(count, feature.length(row));
-  return count;
+Step segments(const Field& field, const Steps& steps) {
+  const int given = steps.slot(field["rows"], Kind::numbers);
+  const int count = steps.optional(field["count"], Kind::numbers);
+  return layout_step([=](Request& request, Tensor&) {
+    const Tensor& rows = request[given];
+    require(rows.rank() == 1 || (rows.rank() == 2 && rows.dim(1)), "row numbers have a bad shape");
+    if (count < 0) return numbered(request, {}, rows);
+    require(request[count].size() == 1, "the number of rows is not a scalar");
+    return numbered(request, {request[count].data<int64_t>(), 1}, rows);
+  });
 }
 
-// Expands one hash into a row's combinations, in place and from the back, a feature at a time.
-void hash_combinations(const std::vector<Runs>& features, int64_t row, uint64_t key,
-                       int64_t* hashes) {
-  hashes[0] = key;
-  int64_t count = 1;
-  for (const Runs& feature : features) {
-    const int64_t length = feature.length(row);
-    const int64_t* values = feature.values + feature.starts[row];
-    for (int64_t i = count - 1; i >= 0; --i) {
-      const uint64_t prefix = hashes[i];
-      for (int64_t j = 0; j < length; ++j) hashes[i * length + j] = extend_cross(prefix, values[j]);
-    }
-    count *= length;
-  }
-}
-
-// Gives both a layout and its values: a hash for each combination of a row's features.
-Step cross(Script& script) {
-  const uint64_t key = script.integer();
-  const auto crossed =
-      script.list([&] { return Crossed{script.integer(), script.integer(), script.integer()}; });
-  check(!crossed.empty(), "the plan crosses nothing");
-  return [=](Request& request) {
-    const int64_t rows = request.layout(crossed[0].layout).rows;
-    if (outside(rows, int64_t{1} << 40)) reject("a size is invalid");
-    std::vector<Runs> features;
-    for (const Crossed& feature : crossed) features.push_back(runs_of(request, feature, rows));
-    int64_t count = 0;
+Step ragged(const Field& field, const Steps& steps) {
+  return layout_step([given = steps.slot(field["splits"], Kind::numbers)](Request& request,
+                                                                          Tensor&) {
+    const int64_t rows = request[given].size() - 1, *splits = request[given].data<int64_t>();
+    require(request[given].rank() == 1 && rows >= 0, "row splits are not a vector, or are empty");
+    int64_t* starts = request.scratch.take<int64_t>(rows + 1);
+    starts[0] = 0;
     for (int64_t row = 0; row < rows; ++row) {
-      check(!__builtin_add_overflow(count, combinations(features, row), &count),
-            "too many crosses");
+      // TensorFlow repeats each row's number by an int32.
+      const int32_t length = uint64_t(splits[row + 1]) - splits[row];
+      starts[row + 1] = starts[row] + std::max(0, length);
     }
-    int64_t* hashes = request.scratch.take<int64_t>(count);
-    int64_t* row_of = request.scratch.take<int64_t>(count);
-    for (int64_t row = 0, next = 0; row < rows; ++row) {
-      const int64_t length = combinations(features, row);
-      if (length) hash_combinations(features, row, key, hashes + next);
-      std::fill_n(row_of + next, length, row);
-      next += length;
+    return Layout{request.vector_of(rows), rows, starts[rows], 0, starts, starts + 1};
+  });
+}
+
+Step offsets(const Field& field, const Steps& steps) {
+  const int given = steps.slot(field["offsets"], Kind::numbers);
+  const int values = steps.tensor(field["values"]);
+  return layout_step([=, closed = field["closed"].flag()](Request& request, Tensor&) {
+    const int64_t size = request[given].size(), count = request[values].size();
+    const int64_t rows = size - closed, *offsets = request[given].data<int64_t>();
+    require(request[given].rank() == 1 && request[values].rank() == 1 && rows >= 0,
+            "offsets and their values must be vectors");
+    int64_t* starts = request.scratch.take<int64_t>(size + 1);
+    for (int64_t i = 0; i < size; ++i) {
+      starts[i] = std::clamp<int64_t>(offsets[i] + (offsets[i] < 0 ? count : 0), 0, count);
     }
-    const int64_t* batch = request.scratch.filled(1, rows);
-    return Slot{{Values::numbers, hashes, count}, {batch, 1, rows, count, row_of}};
-  };
+    starts[size] = count;
+    return Layout{request.vector_of(rows), rows, count, 0, starts, starts + 1};
+  });
+}
+
+// Extends each hash of a row by each of its values in one more feature.
+void cross_with(Request& request, const Entries& feature, Layout& layout, const int64_t*& hashes) {
+  const Runs runs = feature.runs(request, Order::cut);
+  const int64_t* values = runs.pick(request.scratch, request.keys(feature.ids));
+  int64_t* starts = request.scratch.filled<int64_t>(runs.rows + 1, 0);
+  for (int64_t row = 0; row < runs.rows; ++row) {
+    const int64_t length = times(layout.end(row) - layout.start(row), runs.length(row));
+    require(!__builtin_add_overflow(starts[row], length, starts + row + 1), "too many crosses");
+  }
+  int64_t *longer = request.scratch.take<int64_t>(starts[runs.rows]), *next = longer;
+  for (int64_t row = 0; row < runs.rows; ++row) {
+    for (int64_t i = layout.start(row); i < layout.end(row); ++i) {
+      for (int64_t j = runs.starts[row]; j < runs.starts[row + 1]; ++j) {
+        *next++ = extend_cross(hashes[i], values[j]);
+      }
+    }
+  }
+  layout = {layout.batch, layout.rows, next - longer, 0, starts, starts + 1};
+  hashes = longer;
+}
+
+Step cross(const Field& field, const Steps& steps) {
+  std::vector<Entries> features;
+  for (const Field& feature : field["features"].items()) features.emplace_back(feature, steps);
+  field.require(!features.empty(), "crosses nothing");
+  return layout_step([=, key = field["key"].integer()](Request& request, Tensor& values) {
+    const int64_t rows = request.layout(features[0].layout).rows;
+    for (const Entries& feature : features) {
+      require(request.layout(feature.layout).rows == rows,
+              "crossed features have different batch sizes");
+    }
+    Layout layout{request.vector_of(rows), rows, rows, 1};
+    const int64_t* hashes = request.scratch.filled(rows, key);
+    for (const Entries& feature : features) cross_with(request, feature, layout, hashes);
+    values = Tensor(Type::int64, hashes, request.vector_of(layout.count).sizes, 1);
+    return layout;
+  });
 }
 
 }  // namespace
 
-Step read_layout_step(const std::string& name, Script& script) {
-  if (name == "dense") return dense(script);
-  if (name == "sparse") return sparse(script);
-  if (name == "segments") return segments(script);
-  if (name == "ragged") return ragged(script);
-  if (name == "cross") return cross(script);
+Step read_layout(const Field& field, const Steps& steps) {
+  if (field.is("Dense")) return dense(field, steps);
+  if (field.is("Sparse")) return sparse(field, steps);
+  if (field.is("Segments")) return segments(field, steps);
+  if (field.is("Ragged")) return ragged(field, steps);
+  if (field.is("Offsets")) return offsets(field, steps);
+  if (field.is("Cross")) return cross(field, steps);
   return {};
 }
 

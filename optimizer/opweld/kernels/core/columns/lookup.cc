@@ -3,200 +3,117 @@
 #include <cmath>
 
 namespace opweld::columns {
-namespace {
 
-template <class Choice>
-Choice read_choice(Script& script, std::initializer_list<std::string_view> names) {
-  const auto found = std::find(names.begin(), names.end(), script.word());
-  check(found != names.end(), "the plan names an option that is not known");
-  return static_cast<Choice>(found - names.begin());
+Lookup::Lookup(const Field& column, const Steps& steps)
+    : entries_(column["entries"], steps),
+      table_(column["table"], steps),
+      combiner_(column["combiner"].choice<Combiner>({"sum", "mean", "sqrtn", "max"})),
+      order_(column["order"].choice<Order>(
+          {"any", "increasing", "negative_dropped", "outside_dropped"})),
+      default_id_(column["default_id"].is_none() ? -1 : column["default_id"].integer(0)),
+      empty_value_(column["empty_value"].real()),
+      trimmed_(column["trimmed"].flag()),
+      safe_division_(column["safe_division"].flag()),
+      tail_(column["tail"].is_none() ? Shape{width()} : column["tail"].integers(1)) {
+  column.require(steps[entries_.ids].kind == Kind::numbers, "has ids that are not numbers");
+  column.require(tail_.size() < 64 && product_of(tail_) == width(), "is not shaped like its rows");
+  const bool divides = combiner_ == Combiner::mean || combiner_ == Combiner::sqrtn;
+  column.require(!table_.is_one_hot() || (!divides && default_id_ < 0),
+                 "does more than count its one-hot rows");
+  entries_.spreads_weight = combiner_ == Combiner::sum && !table_.is_one_hot();
 }
 
-}  // namespace
-
-Lookup::Lookup(Script& script)
-    : layout_(script.integer()),
-      ids_(script.integer()),
-      keep_(script.integer()),
-      weights_(script.integer()),
-      default_id_(script.integer()),
-      pruned_(script.flag()),
-      masked_(script.flag()),
-      positive_weights_(script.flag()),
-      trimmed_(script.flag()),
-      rejects_empty_batch_(script.flag()),
-      safe_division_(script.flag()),
-      combiner_(read_choice<Combiner>(script, {"sum", "mean", "sqrtn"})),
-      order_(
-          read_choice<Order>(script, {"any", "increasing", "negative_dropped", "outside_dropped"})),
-      empty_value_(script.real()),
-      max_norm_(script.real()),
-      table_(script) {
-  check(default_id_ < 0 || !trimmed_, "the plan both fills and trims empty rows");
+Dims Lookup::dims(Request& request) const {
+  const Layout& layout = request.layout(entries_.layout);
+  require(layout.rows || !entries_.rejects_empty_batch, "a column cannot take an empty batch");
+  const Dims batch = trimmed_ ? entries_.runs(request, order_, true).batch : layout.batch;
+  return batch.spliced(request.scratch, batch.rank, 0, tail_.data(), tail_.size());
 }
 
 Bags Lookup::gather(Request& request) const {
-  const Layout& layout = request.layout(layout_);
-  check(trimmed_ || layout.rows != Layout::kUnknown, "the plan gives no number of rows");
-  check(layout.rows || !rejects_empty_batch_, "a column cannot take an empty batch");
-  if (masked_) check_ids(request, request.values(ids_).number_data(), request.values(ids_).count);
-  const bool single = layout.per_row == 1 && weights_ < 0 && !trimmed_ && !table_.is_one_hot();
-  Bags bags = single ? gather_single(request, layout) : pick_entries(request, layout);
-  if (table_.is_one_hot()) return bags;
-  if (!single) {
-    if (default_id_ >= 0) fill_empty_rows(request, bags);
-    bags.vectors = request.scratch.take<const float*>(bags.count);
-    table_.find(request, bags.ids, nullptr, bags.count, nullptr, bags.vectors);
+  const Layout& layout = request.layout(entries_.layout);
+  const int64_t* ids = request[entries_.ids].data<int64_t>();
+  const int64_t count = request[entries_.ids].size();
+  const bool counts = table_.is_one_hot();
+  Bags bags{layout.rows, {nullptr, nullptr, nullptr, combiner_, safe_division_}};
+  const float*& empty = bags.pooling.empty;
+  if (!counts) {
+    // These are looked up first, and only then dropped.
+    if (entries_.masked) table_.find(request, ids, count);
+    if (order_ == Order::negative_dropped)
+      table_.find(request, ids, count, entries_.flags(request));
+    empty = default_id_ < 0 ? request.scratch.filled(width(), empty_value_)
+                            : *find(request, &default_id_, 1);
   }
-  for (int64_t i = 0; i < std::min(bags.count, kPrefetchDistance); ++i) {
-    __builtin_prefetch(bags.vectors[i]);
+  // With one entry to a row, every combiner gives the table's row itself.
+  if (layout.per_row == 1 && entries_.weights < 0 && !trimmed_ && !counts) {
+    require(count == layout.rows, "a feature's values do not fit its shape");
+    bags.pooling.rows = find(request, ids, count, entries_.flags(request), empty);
+    return bags;
   }
-  if (max_norm_ > 0) clip(request, bags);
+
+  const Runs runs = entries_.runs(request, order_, trimmed_);
+  bags.rows = runs.rows;
+  bags.pooling.starts = runs.starts;
+  bags.ids = runs.pick(request.scratch, ids);
+  if (entries_.weights >= 0) {
+    const float* weights = request[entries_.weights].data<float>();
+    bags.pooling.weights = request[entries_.weights].size() == 1
+                               ? request.scratch.filled(runs.count(), *weights)
+                               : runs.pick(request.scratch, weights);
+  }
+  if (!counts) bags.pooling.rows = find(request, bags.ids, runs.count());
   return bags;
 }
 
-// For ids that TensorFlow looks up, and only then drops.
-void Lookup::check_ids(Request& request, const int64_t* ids, int64_t count) const {
-  if (table_.is_one_hot()) return;
-  table_.find(request, ids, nullptr, count, nullptr, request.scratch.take<const float*>(count));
+// `Table::find`, with the first rows on their way, and all of them within the table's `max_norm`.
+const float* const* Lookup::find(Request& request, const int64_t* ids, int64_t count,
+                                 const int64_t* keep, const float* dropped) const {
+  const float** rows = table_.find(request, ids, count, keep, dropped);
+  for (int64_t i = 0; i < std::min(count, kPrefetchDistance); ++i) __builtin_prefetch(rows[i]);
+  const float limit = table_.max_norm();
+  for (int64_t i = 0; limit > 0 && i < count; ++i) {
+    if (keep && !keep[i]) continue;
+    float squares = 0, *clipped = request.scratch.take<float>(width());
+    for (int64_t j = 0; j < width(); ++j) squares += rows[i][j] * rows[i][j];
+    const float norm = std::max(std::sqrt(squares), limit);
+    for (int64_t j = 0; j < width(); ++j) clipped[j] = rows[i][j] * limit / norm;
+    rows[i] = clipped;
+  }
+  return rows;
 }
 
-// With one entry to a row, every combiner gives the table's row itself.
-Bags Lookup::gather_single(Request& request, const Layout& layout) const {
-  const Values& ids = request.values(ids_);
-  check(ids.count == layout.rows, "a feature's values do not fit its shape");
-  const int64_t* keep = request.flags(keep_, ids.count);
-  const float* empty = nullptr;
-  if (keep && default_id_ >= 0) {
-    table_.find(request, &default_id_, nullptr, 1, nullptr, &empty);
-  } else if (keep) {
-    empty = request.scratch.filled(width(), empty_value_);
+void Lookup::write(Request& request, const Bags& bags, bool add, Destination to) const {
+  if (bags.pooling.starts && add) {
+    float* combined = request.scratch.take<float>(bags.rows * width());
+    write(request, bags, false, {combined, width()});
+    return write_matrix(combined, bags.rows, width(), true, to);
   }
-  Bags bags{layout.batch_dims, layout.batch_rank, layout.rows, ids.count,
-            request.scratch.take<const float*>(ids.count)};
-  table_.find(request, ids.number_data(), keep, ids.count, empty, bags.vectors);
-  return bags;
-}
-
-// How many entries have an index, an id and a weight. Pruning gathers only what it keeps, so
-// TensorFlow overlooks parts that differ in length unless a kept entry is affected.
-int64_t Lookup::usable_entries(const Request& request, const Layout& layout) const {
-  const int64_t ids = request.values(ids_).count;
-  const int64_t weights = weights_ < 0 ? ids : request.input(weights_).size;
-  if (!pruned_) {
-    check(ids == layout.count, "a feature has more or fewer values than indices");
-    const bool broadcast = weights == 1 && combiner_ == Combiner::sum && !table_.is_one_hot();
-    check(weights == ids || broadcast, "a feature has more or fewer weights than values");
-    return ids;
-  }
-  check(weights == ids || weights == 1 || ids == 1,
-        "a feature has more or fewer weights than values");
-  const int64_t usable = std::min({ids, weights, layout.count});
-  const int64_t* keep = request.flags(keep_, ids);
-  for (int64_t i = usable; i < (ids == 1 ? weights : ids); ++i) {
-    check(keep && !keep[ids == 1 ? 0 : i], "a feature has a value without an index or a weight");
-  }
-  return usable;
-}
-
-Bags Lookup::pick_entries(Request& request, const Layout& layout) const {
-  const int64_t count = usable_entries(request, layout);
-  const int64_t* ids = request.values(ids_).number_data();
-  const int64_t* keep = request.flags(keep_, request.values(ids_).count);
-  const float* weights = weights_ < 0 ? nullptr : request.input(weights_).reals();
-  const int64_t weight_step = weights && request.input(weights_).size > 1;
-  const int64_t limit = trimmed_ ? INT32_MAX : layout.rows;
-  if (limit > int64_t{1} << 40) throw std::bad_alloc();
-
-  const int64_t room = count + (default_id_ >= 0 ? limit : 0);
-  Bags bags{layout.batch_dims, layout.batch_rank, layout.rows};
-  bags.row_of = request.scratch.take<int64_t>(room);
-  bags.ids = request.scratch.take<int64_t>(room);
-  bags.weights = request.scratch.take<float>(room);
-  int64_t last = -1;
-  for (int64_t i = 0; i < count; ++i) {
-    const float weight = weights ? weights[i * weight_step] : 1;
-    if ((keep && !keep[i]) || (positive_weights_ && !(weight > 0))) continue;
-    const int64_t row = layout.row(i);
-    if (row < 0 && order_ == Order::negative_dropped) {
-      check_ids(request, ids + i, 1);
-      continue;
-    }
-    if (outside(row, limit) && order_ == Order::outside_dropped) continue;
-    if (outside(row, limit)) reject_range("row", row, limit);
-    check(row >= last || order_ != Order::increasing, "segment ids are not increasing");
-    last = std::max(last, row);
-    bags.row_of[bags.count] = row;
-    bags.ids[bags.count] = ids[i];
-    bags.weights[bags.count++] = weight;
-  }
-  if (trimmed_) {
-    bags.rows = last + 1;
-    bags.batch_rank = 1;
-    bags.batch_dims = request.scratch.filled(1, bags.rows);
-  }
-  return bags;
-}
-
-void Lookup::fill_empty_rows(Request& request, Bags& bags) const {
-  bool* used = request.scratch.filled(bags.rows, false);
-  for (int64_t i = 0; i < bags.count; ++i) used[bags.row_of[i]] = true;
-  for (int64_t row = 0; row < bags.rows; ++row) {
-    if (used[row]) continue;
-    bags.row_of[bags.count] = row;
-    bags.ids[bags.count] = default_id_;
-    bags.weights[bags.count++] = 1;
-  }
-}
-
-void Lookup::clip(Request& request, Bags& bags) const {
-  float* clipped = request.scratch.take<float>(times(bags.count, width()));
-  for (int64_t i = 0; i < bags.count; ++i, clipped += width()) {
-    const float* row = bags.vectors[i];
-    float squares = 0;
-    for (int64_t j = 0; j < width(); ++j) squares += row[j] * row[j];
-    const float norm = std::max(std::sqrt(squares), max_norm_);
-    for (int64_t j = 0; j < width(); ++j) clipped[j] = row[j] * max_norm_ / norm;
-    bags.vectors[i] = clipped;
-  }
-}
-
-void Lookup::write(Isa isa, Request& request, const Bags& bags, Destination to) const {
-  if (!bags.row_of) {
-    return dispatch(
-        isa, [&](auto path) { place_rows<path>(bags.vectors, bags.rows, width(), false, to); });
-  }
-  for (int64_t row = 0; row < bags.rows; ++row) std::fill_n(to.data + row * to.stride, width(), 0);
-  if (table_.is_one_hot()) {
-    for (int64_t i = 0; i < bags.count; ++i) {
-      if (outside(bags.ids[i], width())) continue;
-      to.data[bags.row_of[i] * to.stride + bags.ids[i]] += bags.weights[i];
-    }
-    return;
-  }
-  dispatch(isa, [&](auto path) {
-    accumulate_rows<path>(bags.vectors, bags.row_of, bags.weights, bags.count, width(), to);
+  if (table_.is_one_hot()) return count_ids(bags, to);
+  dispatch(active_isa(), [&](auto isa) {
+    if (bags.pooling.starts) return pool_rows<isa>(bags.pooling, bags.rows, width(), to);
+    place_rows<isa>(bags.pooling.rows, bags.rows, width(), add, to);
   });
-  if (combiner_ != Combiner::sum) normalize(request, bags, to);
 }
 
-void Lookup::normalize(Request& request, const Bags& bags, Destination to) const {
-  float* totals = request.scratch.filled(bags.rows, 0.0f);
-  bool* used = request.scratch.filled(bags.rows, false);
-  for (int64_t i = 0; i < bags.count; ++i) {
-    const float weight = bags.weights[i];
-    totals[bags.row_of[i]] += combiner_ == Combiner::sqrtn ? weight * weight : weight;
-    used[bags.row_of[i]] = true;
-  }
-  for (int64_t row = 0; row < bags.rows; ++row) {
-    float* sums = to.data + row * to.stride;
-    const float divisor = combiner_ == Combiner::sqrtn ? std::sqrt(totals[row]) : totals[row];
-    if (!used[row] || (safe_division_ && divisor == 0)) {
-      std::fill_n(sums, width(), used[row] ? 0 : empty_value_);
-    } else if (divisor != 1) {
-      for (int64_t j = 0; j < width(); ++j) sums[j] /= divisor;
+void Lookup::count_ids(const Bags& bags, Destination to) const {
+  const Pooling& given = bags.pooling;
+  for (int64_t row = 0; row < bags.rows; ++row, to.data += to.stride) {
+    std::fill_n(to.data, width(), given.starts[row] == given.starts[row + 1] ? empty_value_ : 0);
+    for (int64_t i = given.starts[row]; i < given.starts[row + 1]; ++i) {
+      const int64_t id = bags.ids[i];
+      if (id < 0 && table_.refuses_negative()) check_range("id", id, width());
+      if (outside(id, width())) continue;
+      const float weight = given.weights ? given.weights[i] : 1;
+      to.data[id] =
+          combiner_ == Combiner::max ? std::max(to.data[id], weight) : to.data[id] + weight;
     }
   }
+}
+
+void write_matrix(const float* matrix, int64_t rows, int64_t width, bool add, Destination to) {
+  if (to.stride == width) width *= std::exchange(rows, 1);
+  dispatch(active_isa(), [&](auto isa) { place_matrix<isa>(matrix, rows, width, add, to); });
 }
 
 }  // namespace opweld::columns

@@ -1,5 +1,4 @@
 // One column: picks its entries, finds their rows in the table, and combines them.
-// `passes/columns/column.py` says what each field means.
 #pragma once
 
 #include "core/columns/rows.h"
@@ -9,45 +8,38 @@ namespace opweld::columns {
 
 // A column's entries for one request. Rows and ids have been checked.
 struct Bags {
-  const int64_t* batch_dims;
-  int batch_rank;
   int64_t rows;
-  int64_t count = 0;
-  const float** vectors = nullptr;
-  // All null if `vectors` is the finished result, one for each row.
-  int64_t* row_of = nullptr;
-  int64_t* ids = nullptr;
-  float* weights = nullptr;
+  // Without `starts`, its rows are the finished result.
+  Pooling pooling;
+  const int64_t* ids;
 };
 
 class Lookup {
  public:
-  explicit Lookup(Script& script);
+  Lookup(const Field& column, const Steps& steps);
 
   int64_t width() const { return table_.width(); }
+  Dims dims(Request& request) const;
   Bags gather(Request& request) const;
-  // Writes `bags.rows` rows of `width()` floats.
-  void write(Isa isa, Request& request, const Bags& bags, Destination to) const;
+  // Writes `bags.rows` rows of `width()` floats, or adds them.
+  void write(Request& request, const Bags& bags, bool add, Destination to) const;
 
  private:
-  enum class Combiner { sum, mean, sqrtn };
-  enum class Order { any, increasing, negative_dropped, outside_dropped };
+  const float* const* find(Request& request, const int64_t* ids, int64_t count,
+                           const int64_t* keep = nullptr, const float* dropped = nullptr) const;
+  void count_ids(const Bags& bags, Destination to) const;
 
-  void check_ids(Request& request, const int64_t* ids, int64_t count) const;
-  Bags gather_single(Request& request, const Layout& layout) const;
-  Bags pick_entries(Request& request, const Layout& layout) const;
-  int64_t usable_entries(const Request& request, const Layout& layout) const;
-  void fill_empty_rows(Request& request, Bags& bags) const;
-  void clip(Request& request, Bags& bags) const;
-  void normalize(Request& request, const Bags& bags, Destination to) const;
-
-  // In the order of the script. Slots and inputs are negative where there is none.
-  int64_t layout_, ids_, keep_, weights_, default_id_;
-  bool pruned_, masked_, positive_weights_, trimmed_, rejects_empty_batch_, safe_division_;
+  Entries entries_;
+  Table table_;
   Combiner combiner_;
   Order order_;
-  float empty_value_, max_norm_;
-  Table table_;
+  int64_t default_id_;
+  float empty_value_;
+  bool trimmed_, safe_division_;
+  Shape tail_;
 };
+
+// The same for the rows of a matrix.
+void write_matrix(const float* matrix, int64_t rows, int64_t width, bool add, Destination to);
 
 }  // namespace opweld::columns

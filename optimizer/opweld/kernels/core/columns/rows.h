@@ -23,9 +23,22 @@ void place_rows(const float* const* rows, int64_t count, int64_t width, bool add
 template <Isa>
 void place_matrix(const float* matrix, int64_t count, int64_t width, bool add, Destination to);
 
-// to[row_of[i]] += rows[i] * weights[i]
+enum class Combiner { sum, mean, sqrtn, max };
+
+// Bag b has the rows from `starts[b]` to `starts[b + 1]`, each with a weight unless those are null.
+struct Pooling {
+  const float* const* rows;
+  const int64_t* starts;
+  const float* weights;
+  Combiner combiner;
+  // Whether weights that total zero give zeros.
+  bool safe_division;
+  // What a bag without rows gives.
+  const float* empty;
+};
+
+// to[b] = the combined rows of bag b
 template <Isa>
-void accumulate_rows(const float* const* rows, const int64_t* row_of, const float* weights,
-                     int64_t count, int64_t width, Destination to);
+void pool_rows(const Pooling& bags, int64_t count, int64_t width, Destination to);
 
 }  // namespace opweld::columns

@@ -32,11 +32,45 @@ OPWELD_INLINE void with_width(int64_t width, Loop loop) {
   loop(width);
 }
 
-OPWELD_INLINE void prefetch_ahead(const float* const* rows, int64_t i, int64_t count,
-                                  int64_t width) {
-  if (i + kPrefetchDistance >= count) return;
-  __builtin_prefetch(rows[i + kPrefetchDistance]);
-  if (width > 16) __builtin_prefetch(rows[i + kPrefetchDistance] + 16);
+OPWELD_INLINE void prefetch(const float* row, int64_t width) {
+  __builtin_prefetch(row);
+  if (width > 16) __builtin_prefetch(row + 16);
+}
+
+OPWELD_INLINE float divisor_of(const Pooling& bags, int64_t first, int64_t end) {
+  const bool squares = bags.combiner == Combiner::sqrtn;
+  if (!squares && bags.combiner != Combiner::mean) return 1;
+  float total = bags.weights ? 0 : end - first;
+  for (int64_t i = first; bags.weights && i < end; ++i) {
+    total += squares ? bags.weights[i] * bags.weights[i] : bags.weights[i];
+  }
+  return squares ? __builtin_sqrtf(total) : total;
+}
+
+// Each piece of the result stays in a register while the bag's rows pass.
+template <int lanes = kLanes>
+OPWELD_INLINE void pool_bag(const Pooling& bags, int64_t first, int64_t end, float divisor,
+                            int64_t at, int64_t width, float* to) {
+  using Floats = typename Piece<lanes>::type;
+  for (; at + lanes <= width; at += lanes) {
+    const auto row = [&](int64_t i) {
+      Floats given;
+      std::memcpy(&given, bags.rows[i] + at, sizeof given);
+      return bags.weights ? given * bags.weights[i] : given;
+    };
+    Floats total = row(first);
+    if (bags.combiner == Combiner::max) {
+      for (int64_t i = first + 1; i < end; ++i) {
+        const Floats given = row(i);
+        total = (given > total) | (given != given) ? given : total;
+      }
+    } else {
+      for (int64_t i = first + 1; i < end; ++i) total += row(i);
+      if (divisor != 1) total /= divisor;
+    }
+    std::memcpy(to + at, &total, sizeof total);
+  }
+  if constexpr (lanes > 1) pool_bag<lanes / 2>(bags, first, end, divisor, at, width, to);
 }
 
 template <class Row>
@@ -58,7 +92,7 @@ template <>
 void place_rows<kIsa>(const float* const* rows, int64_t count, int64_t width, bool add,
                       Destination to) {
   const auto row = [=](int64_t i, int64_t known) {
-    prefetch_ahead(rows, i, count, known);
+    if (i + kPrefetchDistance < count) prefetch(rows[i + kPrefetchDistance], known);
     return rows[i];
   };
   place(row, count, width, add, to);
@@ -71,15 +105,21 @@ void place_matrix<kIsa>(const float* matrix, int64_t count, int64_t width, bool 
 }
 
 template <>
-void accumulate_rows<kIsa>(const float* const* rows, const int64_t* row_of, const float* weights,
-                           int64_t count, int64_t width, Destination to) {
-  with_width(width, [=](auto known) {
-    for (int64_t i = 0; i < count; ++i) {
-      prefetch_ahead(rows, i, count, known);
-      combine_row(rows[i], to.data + row_of[i] * to.stride, known,
-                  [weight = weights[i]](auto old, auto given) { return old + given * weight; });
+void pool_rows<kIsa>(const Pooling& bags, int64_t count, int64_t width, Destination to) {
+  for (int64_t bag = 0, ahead = kPrefetchDistance; bag < count; ++bag, to.data += to.stride) {
+    const int64_t first = bags.starts[bag], end = bags.starts[bag + 1];
+    for (; ahead < end + kPrefetchDistance && ahead < bags.starts[count]; ++ahead) {
+      prefetch(bags.rows[ahead], width);
     }
-  });
+    const float divisor = divisor_of(bags, first, end);
+    if (first == end) {
+      combine_row(bags.empty, to.data, width, [](auto, auto given) { return given; });
+    } else if (divisor == 0 && bags.safe_division) {
+      std::memset(to.data, 0, width * sizeof(float));
+    } else {
+      pool_bag(bags, first, end, divisor, 0, width, to.data);
+    }
+  }
 }
 
 }  // namespace opweld::columns

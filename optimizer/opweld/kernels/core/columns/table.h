@@ -1,64 +1,66 @@
 // An embedding table, whole or in shards. Every row that it hands out is checked.
 #pragma once
 
-#include "core/columns/script.h"
+#include "core/columns/steps.h"
 
 namespace opweld::columns {
 
 class Table {
  public:
-  explicit Table(Script& script) : width_(script.at_least(1)), interleaved_(script.flag()) {
-    shards_ = script.list([&] {
-      const Shard shard{script.integer(), script.at_least(0), script.at_least(1), rows_};
-      check(!__builtin_add_overflow(rows_, shard.rows, &rows_), "a table is too large");
-      return shard;
-    });
+  Table(const Field& field, const Steps& steps) : width_(field["width"].integer(1, INT32_MAX)) {
+    if (field.is("OneHot")) {
+      refuses_negative_ = field["refuses_negative"].flag();
+      return;
+    }
+    interleaved_ = field["strategy"].choice<bool>({"div", "mod"});
+    wraps_ = field["wraps"].flag();
+    max_norm_ = field["max_norm"].is_none() ? 0 : field["max_norm"].real();
+    for (const Field& shard : field["shards"].items()) {
+      shards_.push_back({steps.slot(shard["tensor"], Kind::reals), shard["offset"].integer(0),
+                         shard["rows"].integer(1, int64_t{1} << 40), rows_});
+      rows_ += shards_.back().rows;
+      field.require(rows_ < int64_t{1} << 60, "is too large");
+    }
+    field.require(!shards_.empty(), "has no rows");
   }
 
   int64_t width() const { return width_; }
-  // A table without shards stands for one-hot rows.
+  float max_norm() const { return max_norm_; }
+  bool refuses_negative() const { return refuses_negative_; }
   bool is_one_hot() const { return shards_.empty(); }
 
-  // Sets `rows[i]` to the row of `ids[i]`, or to `dropped` where `keep` is given and is zero.
-  void find(Request& request, const int64_t* ids, const int64_t* keep, int64_t count,
-            const float* dropped, const float** rows) const {
-    if (shards_.size() == 1) {
-      return find_in_whole(start_of(request, shards_[0]), ids, keep, count, dropped, rows);
-    }
+  // The row of each id, or `dropped` where `keep` is given and is zero.
+  const float** find(Request& request, const int64_t* ids, int64_t count,
+                     const int64_t* keep = nullptr, const float* dropped = nullptr) const {
+    const float** rows = request.scratch.take<const float*>(count);
     const float** starts = request.scratch.take<const float*>(shards_.size());
     for (size_t i = 0; i < shards_.size(); ++i) starts[i] = start_of(request, shards_[i]);
+    const int64_t limit = rows_, width = width_, wrapped = wraps_ ? rows_ : 0;
+    const float* const bases[] = {dropped, starts[0]};
+    const bool whole = shards_.size() == 1;
     for (int64_t i = 0; i < count; ++i) {
-      rows[i] = keep && !keep[i] ? dropped : find_in_shards(starts, ids[i]);
+      // Missing values come at random, so a whole table does not branch on them.
+      const int64_t kept = !keep || keep[i], id = (ids[i] + (ids[i] < 0 ? wrapped : 0)) & -kept;
+      if (outside(id, limit)) check_range("id", ids[i], limit);
+      rows[i] = whole || !kept ? bases[kept] + id * width : find_in_shards(starts, id);
     }
+    return rows;
   }
 
  private:
-  // Small tables share one input, so a shard begins `offset` floats into its own.
   struct Shard {
-    int64_t input, offset, rows, first_id;
+    int slot;
+    int64_t offset, rows, first_id;
   };
 
   const float* start_of(const Request& request, const Shard& shard) const {
-    const Input& input = request.input(shard.input);
-    check(times(shard.rows, width_) <= input.size - shard.offset,
-          "a table is smaller than planned");
-    return input.reals() + shard.offset;
-  }
-
-  // Missing values come at random, so nothing here branches on them.
-  void find_in_whole(const float* start, const int64_t* ids, const int64_t* keep, int64_t count,
-                     const float* dropped, const float** rows) const {
-    const int64_t limit = rows_, width = width_;
-    const float* const bases[] = {dropped, start};
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t kept = !keep || keep[i], id = ids[i] & -kept;
-      if (outside(id, limit)) reject_range("id", id, limit);
-      rows[i] = bases[kept] + id * width;
-    }
+    const Tensor& given = request[shard.slot];
+    require(times(shard.rows, width_) <= given.size() - shard.offset,
+            "a table is smaller than planned");
+    return given.data<float>() + shard.offset;
   }
 
   const float* find_in_shards(const float* const* starts, int64_t id) const {
-    if (outside(id, rows_)) reject_range("id", id, rows_);
     const int64_t count = shards_.size();
     const auto begins_later = [](int64_t x, const Shard& shard) { return x < shard.first_id; };
     const int64_t shard = interleaved_
@@ -66,13 +68,13 @@ class Table {
                               : std::upper_bound(shards_.begin(), shards_.end(), id, begins_later) -
                                     shards_.begin() - 1;
     const int64_t row = interleaved_ ? id / count : id - shards_[shard].first_id;
-    if (row >= shards_[shard].rows) reject_range("a shard's row", row, shards_[shard].rows);
+    check_range("a shard's row", row, shards_[shard].rows);
     return starts[shard] + row * width_;
   }
 
-  int64_t width_;
-  bool interleaved_;
-  int64_t rows_ = 0;
+  int64_t width_, rows_ = 0;
+  bool interleaved_ = false, wraps_ = false, refuses_negative_ = false;
+  float max_norm_ = 0;
   std::vector<Shard> shards_;
 };
 

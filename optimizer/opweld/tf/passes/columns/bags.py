@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import Mismatch, OneOf, Var, match, op, skip_identities
-from opweld.tf.passes.columns.column import Combiner, Order, Table, Unmatched
+from opweld.plans.columns.column import Combiner, Order, Table
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
+from opweld.tf.graph.patterns import Mismatch, OneOf, Pattern, Var, filled_like, match, op
+from opweld.tf.graph.rewriting import MissError, need
 from opweld.tf.passes.columns.entries import uncast
-from opweld.tf.passes.columns.extents import unviewed
 from opweld.tf.passes.columns.rows import Rows, gathered, rows_of, squared
+from opweld.tf.passes.columns.views import unviewed
 
 _COMBINERS: dict[str, Combiner] = {"Sum": "sum", "Mean": "mean", "SqrtN": "sqrtn"}
 _SPARSE_SEGMENTS = {
@@ -47,10 +48,10 @@ def bags_of(tensor: Tensor) -> Bags:
     elif node.op in REDUCTIONS:
         bags = _summed(node)
     else:
-        raise Unmatched(f"expected a segment sum or mean, found {node.op}")
+        raise MissError(f"expected a segment sum or mean, found {node.op}")
     ranks = {bags.rows.ids.rank, bags.segments.rank}
     if not isinstance(bags.rows.table, Table) or ranks - {1, None}:
-        raise Unmatched("the ids are not a vector of rows in a table")
+        raise MissError("the ids are not a vector of rows in a table")
     return bags
 
 
@@ -58,7 +59,7 @@ def _summed(node: Node) -> Bags:
     data, segments, *count = node.inputs
     rows, weights = _weighted(data)
     if node.op == "SegmentMean" and weights:
-        raise Unmatched("weighted rows are averaged by their number")
+        raise MissError("weighted rows are averaged by their number")
     if node.op == "UnsortedSegmentSum":
         return Bags(rows, segments, "sum", count[0], "negative_dropped", weights)
     return Bags(rows, segments, "sum" if node.op in _SUMS else "mean", weights=weights)
@@ -78,8 +79,7 @@ def _as_column(tensor: Tensor) -> Tensor | None:
     if tensor.rank != 2 or (tensor.shape or ())[1] != 1:
         return None
     vector = Var("a vector", lambda source: source.rank == 1)
-    masks = {"begin_mask": 1, "end_mask": 1, "new_axis_mask": 2}
-    found = match(op.StridedSlice(vector, [0, 0], [0, 0], [1, 1], **masks), tensor)
+    found = match(vector.at[:, None], tensor)
     source = found[vector] if found else unviewed(tensor)
     return source if source.rank == 1 else None
 
@@ -87,23 +87,18 @@ def _as_column(tensor: Tensor) -> Tensor | None:
 def _divided(node: Node) -> Bags:
     """A sum of rows over the sum of their weights, or over the root of the squares' sum."""
     total, divisor = map(skip_identities, node.inputs)
-    if total.op not in _SUMS:
-        raise Unmatched(f"expected a segment sum, found {total.op}")
+    need(total.op in _SUMS, f"expected a segment sum, found {total.op}")
     bags = _summed(total.node)
     if bags.weights:
-        term = Var("the weights", lambda tensor: _as_column(tensor) == bags.weights)
+        term: Pattern = Var("the weights", lambda tensor: _as_column(tensor) == bags.weights)
     else:
-        term = Var("ones", lambda tensor: _is_ones_like(tensor, total.node.inputs[0]))
+        term = filled_like(total.node.inputs[0], 1)
     segments = Var("the same segments", lambda tensor: uncast(tensor) == uncast(bags.segments))
     sum_of = op[(total.op,)]
     root = op.Sqrt(sum_of(squared(term), segments, *total.node.inputs[2:]))
     found = match(OneOf(sum_of(term, segments, *total.node.inputs[2:]), root), divisor)
     if isinstance(found, Mismatch):
-        raise Unmatched(f"the sum is not divided by its weights: {found.reason}")
+        raise MissError(f"the sum is not divided by its weights: {found.reason}")
     safe = node.op == "DivNoNan"
     combiner: Combiner = "sqrtn" if root in found else "mean"
     return replace(bags, combiner=combiner, safe_division=safe, empty_value=0 if safe else math.nan)
-
-
-def _is_ones_like(tensor: Tensor, rows: Tensor) -> bool:
-    return bool(match(OneOf(op.OnesLike(rows), op.Fill(op.Shape(rows), 1)), tensor))

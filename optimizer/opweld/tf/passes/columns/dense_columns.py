@@ -6,55 +6,55 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from opweld.tf.graph.nodes import Tensor
+from opweld.plans.columns import expressions as ex
+from opweld.plans.columns.column import Column, Dense, Entries, OneHot, Sparse
+from opweld.plans.columns.pieces import tensors_in
+from opweld.plans.columns.shapes import Moves, of_rank
+from opweld.tf.graph.nodes import Tensor, skip_identities
 from opweld.tf.graph.patterns import (
     ANY,
     Constant,
-    Mismatch,
     OneOf,
     Var,
     match,
     maybe,
     op,
     search,
-    skip_identities,
     uniform_value,
 )
-from opweld.tf.passes.columns import expressions as ex
-from opweld.tf.passes.columns.column import Column, Dense, Entries, OneHot, Sparse, Unmatched
+from opweld.tf.graph.rewriting import MissError, need, require
 from opweld.tf.passes.columns.entries import EntryReader
-from opweld.tf.passes.columns.extents import unpadded, without_trailing_ones
+from opweld.tf.passes.columns.ids import feature
 from opweld.tf.passes.columns.rows import DEPTH, Rows, rows_of, uncast_counts
+from opweld.tf.passes.columns.views import moves_between, unpadded, without_trailing_ones
 
 
 def plain(reader: EntryReader, result: Tensor) -> Column:
     """One row for each id, as from Keras's `Embedding`."""
     rows = rows_of(result)
     if not rows.ids.dims:
-        raise Unmatched("the ids are a scalar, or their rank is not known")
-    batch_rank = len(without_trailing_ones(rows.ids.dims))
-    return Column(result, _dense_entries(reader, rows.ids, batch_rank), rows.table)
+        raise MissError("the ids are a scalar, or their rank is not known")
+    entries = _dense_entries(reader, rows.ids, None)
+    return Column(entries, rows.table, tail=_tail(result, len(rows.ids.dims)))
 
 
 def pooled(reader: EntryReader, result: Tensor) -> Column:
     """The sum or mean over the ids' last axis, perhaps of masked rows."""
     rows, mask = _masked(skip_identities(result.node.inputs[0]))
-    _check_pools_last_axis(result, rows.ids.rank or 0)
+    axis = _pooled_axis(result, rows.ids.rank or 0)
     if result.op == "Mean" and (mask or isinstance(rows.table, OneHot)):
-        raise Unmatched("masked or one-hot rows are averaged by their number")
-    batch_rank = len(without_trailing_ones((rows.ids.dims or ())[:-1]))
-    entries = _dense_entries(reader, rows.ids, batch_rank)
+        raise MissError("masked or one-hot rows are averaged by their number")
+    entries = _dense_entries(reader, rows.ids, axis)
     if mask and mask.dtype == tf.bool:
         condition = reader.ids.read(mask)
-        kept = condition if condition and ex.tensors_in(condition) else ex.Feature(mask)
+        kept = condition if condition and tensors_in(condition) else feature(mask)
         entries = replace(entries, conditions=(kept,), masked=True)
     elif mask and isinstance(rows.table, OneHot):
-        raise Unmatched("one-hot rows are multiplied by a mask")
+        raise MissError("one-hot rows are multiplied by a mask")
     elif mask:
         entries = replace(entries, weights=mask)
-    if result.op == "Mean":
-        return Column(result, entries, rows.table, "mean", empty_value=math.nan)
-    return Column(result, entries, rows.table)
+    column = Column(entries, rows.table, tail=_tail(result, (rows.ids.rank or 0) - 1))
+    return replace(column, combiner="mean", empty_value=math.nan) if result.op == "Mean" else column
 
 
 def indicator(reader: EntryReader, result: Tensor) -> Column:
@@ -64,30 +64,26 @@ def indicator(reader: EntryReader, result: Tensor) -> Column:
     rows = rows_of(result.node.inputs[0])
     found = match(op.SparseToDense(indices, shape, ids, padding), rows.ids)
     if not found or not isinstance(rows.table, OneHot):
-        raise Unmatched("expected the one-hot rows of a sparse tensor")
-    _check_pools_last_axis(result, 2)
+        raise MissError("expected the one-hot rows of a sparse tensor")
+    axis = _pooled_axis(result, 2)
     if 0 <= uniform_value(found[padding]) < rows.table.width:
-        raise Unmatched("the padding is counted as an id")
+        raise MissError("the padding is counted as an id")
     entries = reader.read(found[indices], found[shape], found[ids], exact=True)
+    entries = _pooling(entries, axis)
     if isinstance(entries.layout, Sparse):
         entries = replace(entries, layout=replace(entries.layout, validated=True))
-    return Column(result, entries, rows.table)
+    return Column(entries, rows.table)
 
 
 def counted(reader: EntryReader, result: Tensor) -> Column:
-    """`bincount` of each row, as from the `one_hot` and `count` modes of Keras's layers."""
+    """`bincount` of each row, as from Keras's `one_hot`, `multi_hot` and `count` modes."""
     ids = Var("a matrix of ids", lambda tensor: tensor.rank == 2)
     unweighted = Constant("no weights", lambda value: value.size == 0)
     counts = op.DenseBincount(ids, DEPTH, unweighted, binary_output=ANY)
-    found = match(counts, uncast_counts(result))
-    if isinstance(found, Mismatch):
-        raise Unmatched(found.reason)
-    if found[counts].node.attr("binary_output") and (found[ids].shape or ())[1] != 1:
-        raise Unmatched("an id that is repeated counts only once")
-    entries = _dense_entries(reader, found[ids], 1)
-    if ex.bounds(entries.ids)[0] < 0:
-        raise Unmatched("an id may be negative, which `bincount` refuses")
-    return Column(result, entries, OneHot(uniform_value(found[DEPTH])))
+    found = require(counts, uncast_counts(result))
+    entries = _dense_entries(reader, found[ids], -1, (of_rank(2),))
+    table = OneHot(uniform_value(found[DEPTH]), ex.bounds(entries.ids)[0] < 0)
+    return Column(entries, table, "max" if found[counts].node.attr("binary_output") else "sum")
 
 
 def weighted_indicator(reader: EntryReader, result: Tensor) -> Column:
@@ -95,15 +91,13 @@ def weighted_indicator(reader: EntryReader, result: Tensor) -> Column:
     indices, shape, ids = _sparse_matrix()
     weights = Var("weights", lambda tensor: tensor.rank == 1)
     depth = Constant("a depth", lambda value: value.shape == (1,) and value[0] > 0)
-    rows = op.StridedSlice(indices, [0, 0], [0, -1], [1, 1], begin_mask=3, end_mask=1)
-    size = op.ConcatV2(op.StridedSlice(shape, [0], [-1], [1], begin_mask=1), depth, 0)
+    rows, size = indices.at[:, :-1], op.ConcatV2(shape.at[:-1], depth, 0)
     ordered = op.SparseReorder(op.ConcatV2(rows, op.ExpandDims(ids, 1), 1), weights, size)
     sliced = op.SparseSlice(ordered[0], ordered[1], size, [0, 0], size)
-    found = match(op.ScatterNd(sliced[0], sliced[1], sliced[2]), result)
-    if isinstance(found, Mismatch):
-        raise Unmatched(found.reason)
+    found = require(op.ScatterNd(sliced[0], sliced[1], sliced[2]), result)
     entries = reader.read(found[indices], found[shape], found[ids], found[weights], exact=True)
-    return Column(result, entries, OneHot(uniform_value(found[depth])), order="outside_dropped")
+    table = OneHot(uniform_value(found[depth]))
+    return Column(_pooling(entries, -1), table, order="outside_dropped")
 
 
 def _sparse_matrix() -> tuple[Var, Var, Var]:
@@ -114,19 +108,36 @@ def _sparse_matrix() -> tuple[Var, Var, Var]:
     )
 
 
-def _dense_entries(reader: EntryReader, ids: Tensor, batch_rank: int) -> Entries:
+def _dense_entries(
+    reader: EntryReader, ids: Tensor, pooled: int | None, checks: Moves = ()
+) -> Entries:
     expression = reader.ids.read(ids)
-    sources = ex.tensors_in(expression)
-    if expression is None or not sources or sources[0].op == "Const":
-        raise Unmatched(f"the ids are constant, or are {ids.dtype.name}")
-    return Entries(Dense(sources[0], batch_rank), expression)
+    sources = tensors_in(expression)
+    need(sources and sources[0].op != "Const", f"its ids are constant, or are {ids.dtype.name}")
+    batch = without_trailing_ones((ids.dims or ())[: None if pooled is None else -1])
+    moves = moves_between(sources[0], ids) + checks
+    return Entries(Dense(sources[0], moves, pooled, len(batch)), expression)
 
 
-def _check_pools_last_axis(result: Tensor, id_rank: int) -> None:
+def _pooling(entries: Entries, axis: int) -> Entries:
+    """Entries that are combined along one axis, and not over all that a row has."""
+    layout = entries.layout
+    if not isinstance(layout, Dense) or len(layout.moves) < 2:
+        return entries
+    return replace(entries, layout=replace(layout, moves=layout.moves[:-1], pooled=axis))
+
+
+def _pooled_axis(result: Tensor, id_rank: int) -> int:
+    """The ids' last axis, counted from the end that the op counts from."""
     rows, axes = result.node.inputs
     last = id_rank - 1
-    if last < 1 or not rows.rank or axes.items not in ((last,), (last - rows.rank,)):
-        raise Unmatched("the rows are not pooled over the ids' last axis")
+    pools_last = last > 0 and rows.rank and axes.items in ((last,), (last - rows.rank,))
+    need(pools_last, "its rows are not pooled over the ids' last axis")
+    return last if axes.items == (last,) else -1
+
+
+def _tail(result: Tensor, batch_rank: int) -> tuple[int, ...]:
+    return tuple(size or 0 for size in (result.shape or ())[batch_rank:])
 
 
 def _masked(tensor: Tensor) -> tuple[Rows, Tensor | None]:
@@ -137,8 +148,8 @@ def _masked(tensor: Tensor) -> tuple[Rows, Tensor | None]:
     repeats = Var("repeats", lambda source: source.items == (*[1] * (len(dims) - 1), dims[-1]))
     spread = maybe(lambda inner: op.Tile(inner, repeats), mask)
     zeros = Var("zeros", lambda source: uniform_value(source) == 0 and source.dims in ((), dims))
-    for found in search([(OneOf(op.Mul(rows, spread), op.SelectV2(spread, rows, zeros)), tensor)]):
-        with suppress(Unmatched):
+    for found in search([(OneOf(rows * spread, op.SelectV2(spread, rows, zeros)), tensor)]):
+        with suppress(MissError):
             if found and (looked_up := rows_of(found[rows])).ids.dims == dims[:-1]:
                 return looked_up, unpadded(found[mask])
     return rows_of(tensor), None

@@ -11,32 +11,32 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from opweld.plans.sizes import Dim, product
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import ANY, OneOf, Var, match, op, skip_identities, uniform_value
-from opweld.tf.passes.columns import expressions as ex
-from opweld.tf.passes.columns.column import (
+from opweld.plans.columns import expressions as ex
+from opweld.plans.columns.column import (
     Cross,
     Dense,
     Entries,
-    Layout,
     Ragged,
     Segments,
     Sparse,
-    Unmatched,
 )
+from opweld.plans.columns.pieces import Step, tensors_in
+from opweld.plans.columns.shapes import KEEP, REST, keeping, of_rank
+from opweld.plans.columns.tensors import View
+from opweld.plans.sizes import Dim, product
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
+from opweld.tf.graph.patterns import OneOf, Var, filled_like, match, op, uniform_value
+from opweld.tf.graph.rewriting import MissError
 from opweld.tf.passes.columns.extents import Extents, resolved, static_size
-from opweld.tf.passes.columns.ids import INTEGERS, IdReader, Pick, Read
+from opweld.tf.passes.columns.ids import INTEGERS, IdReader, Pick, Read, feature
 from opweld.tf.passes.columns.positions import full_grid, row_splits
+from opweld.tf.passes.columns.views import moves_between, moves_to
 
 _INNER, _MASK = Var("sparse indices"), Var("a vector of flags", lambda t: t.rank == 1)
 _POSITIONS = OneOf(op.Reshape(op.Where(_MASK), [-1]), op.Squeeze(op.Where(_MASK), squeeze_dims=[1]))
 _RETAINED = op.GatherV2(_INNER, _POSITIONS, 0)
 
-_ROW_NUMBERS = OneOf(
-    op.StridedSlice(_INNER, [0, 0], [0, 1], [1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2),
-    op.GatherV2(_INNER, 0, 1),
-)
+_ROW_NUMBERS = OneOf(_INNER.at[:, 0], op.GatherV2(_INNER, 0, 1))
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Origin:
     divisors: tuple[Dim, ...] = ()
     # Set once the start is reached.
     dense_dims: tuple[Dim, ...] | None = None
+    # The flags of a dense start, unless it takes every entry.
+    flags: Tensor | None = None
     cross: Cross | None = None
     ragged: Ragged | None = None
 
@@ -104,7 +106,7 @@ class EntryReader:
             rank = self._batch_rank(origin, shape, batch)
             if rank and (entries := self._entries(origin, rank, values, weights)):
                 return entries
-        raise Unmatched("the ids, the weights and the shape do not belong to one sparse tensor")
+        raise MissError("its ids, weights and shape do not belong to one sparse tensor")
 
     def _origins(self, origin: Origin | None) -> Iterator[Origin]:
         while origin:
@@ -159,20 +161,23 @@ class EntryReader:
         known = tuple(feature for feature in features if feature)
         if not known or len(known) < len(features):
             return None
-        hashed = ex.CrossHash(node.attr("num_buckets") or 2**63 - 1)
+        cross = Cross(known, node.attr("hash_key"))
+        hashed = ex.CrossHash(cross, node.attr("num_buckets") or 2**63 - 1)
         picks = (*origin.picks, lambda tensor, _: hashed if tensor == node[1] else None)
-        return replace(origin, picks=picks, cross=Cross(known, node.attr("hash_key")))
+        return replace(origin, picks=picks, cross=cross)
 
     def _crossed(self, indices: Tensor, values: Tensor, shape: Tensor) -> Entries | None:
         given = Origin(skip_identities(indices), shape)
         start = None if indices.op == "SparseCross" else self._start(given)
         dense = start and len(start.dense_dims or ()) == 2 and self._entries(start, 1, values, None)
+        if dense and start and start.flags:
+            dense = replace(dense, layout=_matrix(dense.layout.source, start.flags))
         return dense or (self._entries(given, 1, values, None) if shape.shape == (2,) else None)
 
     def _crossed_dense(self, tensor: Tensor) -> Entries | None:
         values = self.ids.read(tensor) if tensor.rank == 2 else None
-        sources = ex.tensors_in(values)
-        return Entries(Dense(sources[0]), values) if values and sources else None
+        sources = tensors_in(values)
+        return Entries(_matrix(sources[0], tensor), values) if values and sources else None
 
     def _batch_rank(
         self, origin: Origin, shape: Tensor | None, batch: tuple[Dim, ...] | None
@@ -196,15 +201,17 @@ class EntryReader:
         factors = weights and self.ids.read(weights, origin.picks)
         if ids is None or (weights and not isinstance(factors, ex.Feature)):
             return None
+        checks = _shape_checks(origin, [(ids, values), (factors, weights or values)])
         weights = factors.tensor if isinstance(factors, ex.Feature) else None
-        sources = ex.tensors_in(ids)
-        if not sources and not (origin.cross and not isinstance(ids, ex.Literal)):
+        sources = tensors_in(ids)
+        if not sources:
             return None
         entries: Entries | None = Entries(
             _layout(origin, batch_rank, sources),
             ids,
             weights=weights,
             pruned=origin.pruned,
+            checks=checks,
             rejects_empty_batch=any(not static_size([size]) for size in origin.divisors),
         )
         for mask, later in reversed(origin.masks):
@@ -215,12 +222,12 @@ class EntryReader:
     def _kept(self, entries: Entries, flags: Tensor, picks: tuple[Pick, ...]) -> Entries | None:
         """Adds a condition, which must be on the entries' own values or weights."""
         weighed = Var()
-        all_true = OneOf(op.Fill(op.Shape(weighed, out_type=ANY), True), op.OnesLike(weighed))
+        all_true = filled_like(weighed, 1)
         if entries.weights:
-            own = ex.Feature(entries.weights)
+            own = feature(entries.weights)
             if (found := match(all_true, flags)) and self.ids.read(found[weighed], picks) == own:
                 return entries
-            found = match(op.Greater(weighed, 0), flags)
+            found = match(weighed > 0, flags)
             if found and self.ids.read(found[weighed], picks) == own:
                 return replace(entries, positive_weights=True)
         if uniform_value(flags) == 1 and flags.op == "Const":
@@ -228,21 +235,46 @@ class EntryReader:
         condition = self.ids.read(flags, picks)
         if condition is None or condition == ex.TRUE:
             return entries if condition else None
-        own_dims = [tensor.dims for tensor in ex.tensors_in(entries.ids)]
+        own_dims = [tensor.dims for tensor in tensors_in(entries.ids)]
         aligned = isinstance(entries.layout, Dense) or all(
-            tensor in ex.tensors_in(entries.ids) or (tensor.dims and tensor.dims in own_dims)
-            for tensor in ex.tensors_in(condition)
+            tensor in tensors_in(entries.ids) or (tensor.dims and tensor.dims in own_dims)
+            for tensor in tensors_in(condition)
         )
         if not aligned or isinstance(condition, ex.Literal):
             return None
         return replace(entries, conditions=(*entries.conditions, condition))
 
 
-def _layout(origin: Origin, batch_rank: int, sources: list[Tensor]) -> Layout:
+def _shape_checks(origin: Origin, vectors: list[tuple[object, Tensor]]) -> tuple[View, ...]:
+    """What each expression is read from must give a vector, and the tensor must have its rank."""
+    if origin.dense_dims or origin.cross:
+        return ()
+    sources = [(source, vector) for read, vector in vectors for source in tensors_in(read)]
+    checks = [View(s, (*moves_between(s, vector), of_rank(1))) for s, vector in sources]
+    shape = origin.shape if origin.shape and origin.shape.rank else None
+    return (*checks, View(shape, moves_to(shape, shape))) if shape else tuple(checks)
+
+
+def _matrix(source: Tensor, matrix: Tensor) -> Dense:
+    return Dense(source, (*moves_between(source, matrix), of_rank(2)), -1)
+
+
+def _dense(origin: Origin, batch_rank: int, source: Tensor) -> Dense:
+    """A reshape to `[B, -1]` takes any entries. The safe lookup's reads each size by its axis."""
+    dims = origin.dense_dims or ()
+    if not origin.flags:
+        return Dense(source, (keeping(1, static_size(dims[1:]) or REST),), -1)
+    moves = moves_between(source, origin.flags)
+    if origin.reshaped and not origin.divisors and len(dims) > batch_rank:
+        moves += (keeping(batch_rank, *[1] * (len(dims) - batch_rank - 1), KEEP),)
+    return Dense(source, (*moves, keeping(batch_rank, REST)), -1, batch_rank)
+
+
+def _layout(origin: Origin, batch_rank: int, sources: list[Tensor]) -> Step:
     if start := origin.cross or origin.ragged:
         return start
     if origin.dense_dims:
-        return Dense(sources[0], batch_rank)
+        return _dense(origin, batch_rank, sources[0])
     if origin.shape and origin.shape.rank != 0:
         return Sparse(origin.indices, origin.shape, batch_rank)
     return Segments(origin.indices, origin.shape)
@@ -290,4 +322,4 @@ def _where_start(origin: Origin) -> Origin | None:
         return None
     picks = (*origin.picks, pick)
     masks = (*origin.masks, (mask, len(picks)))
-    return replace(origin, picks=picks, masks=masks, dense_dims=mask.dims)
+    return replace(origin, picks=picks, masks=masks, dense_dims=mask.dims, flags=mask)

@@ -1,15 +1,11 @@
-"""Proves sizes equal where they come from a sparse tensor's `dense_shape`, and sees through ops
-that only reshape."""
+"""Proves sizes equal where they come from a sparse tensor's `dense_shape`."""
 
 import math
 from collections.abc import Sequence
 
 from opweld.plans.sizes import Dim, new_size, product, quotient
-from opweld.tf.graph.nodes import Tensor
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import Tensor, skip_identities
 from opweld.tf.graph.shape_rules import PartialDims, derive_items
-
-VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze", "Identity", "EnsureShape"})
 
 
 class Extents:
@@ -50,34 +46,3 @@ def resolved(old: Sequence[Dim] | None, new: Sequence[Dim] | None) -> tuple[Dim,
 def static_size(dims: Sequence[Dim | None]) -> int | None:
     sizes = [dim for dim in dims if isinstance(dim, int)]
     return math.prod(sizes) if len(sizes) == len(dims) else None
-
-
-def without_trailing_ones(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    while len(dims) > 1 and dims[-1] == 1:
-        dims = dims[:-1]
-    return dims
-
-
-def viewed(tensor: Tensor, batch_rank: int) -> Tensor | None:
-    """What `tensor` merely reshapes, if that has the same batch dimensions and static others."""
-    if tensor.op not in VIEWS:
-        return None
-    source = tensor.node.inputs[0]
-    old, new = source.dims, tensor.dims
-    if old is None or new is None or min(len(old), len(new)) < batch_rank:
-        return None
-    size = static_size(new[batch_rank:])
-    same = size and size == static_size(old[batch_rank:]) and old[:batch_rank] == new[:batch_rank]
-    return source if same else None
-
-
-def unviewed(tensor: Tensor, batch_rank: int = 1) -> Tensor:
-    while source := viewed(tensor, batch_rank):
-        tensor = source
-    return tensor
-
-
-def unpadded(tensor: Tensor) -> Tensor:
-    """`tensor`, from before any trailing dimensions of size one were added or removed."""
-    dims = tensor.dims
-    return unviewed(tensor, len(without_trailing_ones(dims))) if dims else skip_identities(tensor)

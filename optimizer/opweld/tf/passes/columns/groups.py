@@ -1,63 +1,29 @@
 """Finds where columns meet: a concatenation, a stack or a sum. One op can write such a result."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import tensorflow as tf
 
-from opweld.tf.graph.nodes import ARGUMENT, PLACEHOLDERS, Tensor
-from opweld.tf.graph.patterns import Constant, Var, match, op, skip_identities
-from opweld.tf.passes.columns.column import Column
-from opweld.tf.passes.columns.extents import (
+from opweld.plans.columns.column import Group, Numeric, Part
+from opweld.plans.columns.shapes import Move, Moves
+from opweld.tf.graph.nodes import ARGUMENT, PLACEHOLDERS, Tensor, skip_identities
+from opweld.tf.graph.patterns import Constant, Var, match, op
+from opweld.tf.passes.columns.extents import static_size
+from opweld.tf.passes.columns.recognize import Recognizer
+from opweld.tf.passes.columns.views import (
     VIEWS,
-    static_size,
+    moves_between,
     unviewed,
     viewed,
     without_trailing_ones,
 )
-from opweld.tf.passes.columns.recognize import Recognizer
 
 _JOINS = ("ConcatV2", "Pack")
 _REQUEST_OPS = PLACEHOLDERS | {ARGUMENT, "ParseExample", "ParseExampleV2"}
 # A larger product is a dense layer, which has a better kernel.
 _LARGEST_MATRIX = 256
-_DEEPEST = 64
-
-
-@dataclass(frozen=True)
-class Numeric:
-    """Floats as they are, or in a sum, multiplied by `matrix`, which is flattened."""
-
-    tensor: Tensor
-    matrix: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class Part:
-    """`width` floats for each of the group's rows. That may be several rows of a column."""
-
-    value: Column | Numeric
-    width: int
-
-
-@dataclass(frozen=True)
-class Group:
-    """The parts must agree on their first `batch_rank` dimensions, or the request fails."""
-
-    result: Tensor
-    batch_rank: int
-    parts: tuple[Part, ...]
-    # Whether the parts are added, and then `bias`. Otherwise they lie side by side.
-    summed: bool = False
-    bias: tuple[float, ...] = ()
-
-    @property
-    def columns(self) -> list[Column]:
-        return [part.value for part in self.parts if isinstance(part.value, Column)]
-
-    @property
-    def tail(self) -> tuple[int, ...]:
-        """The static dimensions of the result."""
-        return tuple(size or 0 for size in (self.result.shape or ())[self.batch_rank :])
+# A plan may nest only so far.
+_DEEPEST = 24
 
 
 class Grouper:
@@ -69,7 +35,8 @@ class Grouper:
         if result.dtype != tf.float32:
             return None
         if column := self._column_at(result):
-            return Group(result, column.batch_rank, (Part(column, column.table.width),))
+            part = Part(column, (), column.table.width, result)
+            return Group((part,), result=result, batch_rank=column.batch_rank)
         if result.op not in (*VIEWS, *_JOINS, "AddN", "BiasAdd", "Sum") or not result.shape:
             return None
         rank = max([1, *(axis + 1 for axis, size in enumerate(result.shape) if size is None)])
@@ -79,9 +46,14 @@ class Grouper:
             core = self._core(result, rank)
         if not (width := _width(result, rank)):
             return None
-        group = self._sum(result, core, rank) or Group(result, rank, self._parts(core, rank, 0))
+        group = self._sum(result, core, rank) or self._member(result, rank, 0)
+        group = group if isinstance(group, Group) else Group((group,))
         fits = group.summed or sum(part.width for part in group.parts) == width
-        return group if fits and _is_of_features(group) else None
+        return (
+            replace(group, result=result, batch_rank=rank)
+            if fits and _is_of_features(group)
+            else None
+        )
 
     def _core(self, tensor: Tensor, rank: int) -> Tensor:
         """`tensor` from before its reshaping, short of a result that others need as it is."""
@@ -91,46 +63,49 @@ class Grouper:
             tensor = source
         return tensor
 
-    def _parts(self, tensor: Tensor, rank: int, depth: int) -> tuple[Part, ...]:
-        width = _width(tensor, rank)
-        tensor = self._core(tensor, rank)
-        column = self._column_at(tensor)
-        if column and column.batch_rank >= rank:
-            return (Part(column, width),)
-        operands = _joined(tensor, rank) if depth < _DEEPEST else []
+    def _member(self, operand: Tensor, rank: int, depth: int) -> Part | Group:
+        core = self._core(operand, rank)
+        operands = _joined(core, rank) if depth < _DEEPEST else []
         cheap = all(unviewed(item, rank).op in _REQUEST_OPS for item in operands)
-        if operands and (depth == 0 or cheap or _has_one_user(tensor)):
-            return tuple(part for item in operands for part in self._parts(item, rank, depth + 1))
-        return (Part(Numeric(tensor), width),)
+        if not operands or not (depth == 0 or cheap or _has_one_user(core)):
+            return self._part(operand, rank)
+        members = tuple(self._member(item, rank, depth + 1) for item in operands)
+        axis, moves = _given_axis(core) or 0, moves_between(core, operand)
+        return Group(members, "stack" if core.op == "Pack" else "concat", axis, moves=moves)
+
+    def _part(self, operand: Tensor, rank: int) -> Part:
+        core = self._core(operand, rank)
+        column = self._column_at(core)
+        value = column if column and column.batch_rank >= rank else Numeric(core)
+        return Part(value, moves_between(core, operand), _width(operand, rank), operand)
 
     def _sum(self, result: Tensor, core: Tensor, rank: int) -> Group | None:
-        width, bias = _width(result, rank), None
+        width, bias, moves = _width(result, rank), (), moves_between(core, result)
         adds_bias = core.op == "BiasAdd" and core.node.attr("data_format") == b"NHWC"
         if adds_bias and core.rank == rank + 1:
             inner, offsets = core.node.inputs
-            bias = offsets.value
-            if bias is None or bias.shape != (width,) or not _has_one_user(inner):
+            values = offsets.value
+            if values is None or values.shape != (width,) or not _has_one_user(inner):
                 return None
-            core = self._core(inner, rank)
-        terms = _terms(core, rank)
-        if bias is not None and not terms:
-            terms = [core]
+            core, bias = self._core(inner, rank), tuple(values.tolist())
+            moves = (*moves_between(core, inner), Move("ensure", (*[-1] * rank, width)), *moves)
+        terms, summing = _terms(core, rank)
+        terms = terms or ([core] if bias else [])
         if not terms or any(_width(term, rank) != width for term in terms):
             return None
-        parts = tuple(Part(self._term(term, rank), width) for term in terms)
-        return Group(result, rank, parts, True, () if bias is None else tuple(bias.tolist()))
+        return Group(tuple(self._term(t, rank) for t in terms), bias=bias, moves=summing + moves)
 
-    def _term(self, tensor: Tensor, rank: int) -> Column | Numeric:
-        tensor = self._core(tensor, rank)
-        column = self._column_at(tensor)
-        if column and column.batch_rank >= rank:
-            return column
+    def _term(self, operand: Tensor, rank: int) -> Part:
+        part = self._part(operand, rank)
         x, matrix = Var(), Constant(where=lambda value: 0 < value.size <= _LARGEST_MATRIX)
-        found = match(op.MatMul(x, matrix), tensor) if rank == 1 else None
+        is_numeric = rank == 1 and isinstance(part.value, Numeric)
+        found = match(op.MatMul(x, matrix), self._core(operand, rank)) if is_numeric else None
         values = found[matrix].value if found else None
-        if found and values is not None and (found[x].shape or ())[1:] == values.shape[:1]:
-            return Numeric(self._core(found[x], rank), tuple(values.ravel().tolist()))
-        return Numeric(tensor)
+        if not found or values is None or (found[x].shape or ())[1:] != values.shape[:1]:
+            return part
+        source, flat = self._core(found[x], rank), tuple(values.ravel().tolist())
+        product = Numeric(source, moves_between(source, found[x]), flat, part.width)
+        return replace(part, value=product)
 
 
 def _width(tensor: Tensor, rank: int) -> int:
@@ -143,9 +118,14 @@ def _has_one_user(tensor: Tensor) -> bool:
     return sum(user.op != "Shape" for user in tensor.users) == 1
 
 
-def _axis(join: Tensor) -> int | None:
+def _given_axis(join: Tensor) -> int | None:
     axis = (join.node.attr("axis"),) if join.op == "Pack" else join.node.inputs[-1].items
-    return axis[0] % join.rank if axis and isinstance(axis[0], int) and join.rank else None
+    return axis[0] if axis and isinstance(axis[0], int) else None
+
+
+def _axis(join: Tensor) -> int | None:
+    axis = _given_axis(join)
+    return axis % join.rank if axis is not None and join.rank else None
 
 
 def _join_rank(join: Tensor) -> int:
@@ -176,18 +156,22 @@ def _is_interaction(operands: list[Tensor]) -> bool:
     return len(own) == 1 < len(operands) or any(len(pair) == 2 and pair <= own for pair in pairs)
 
 
-def _terms(tensor: Tensor, rank: int) -> list[Tensor]:
-    """The operands of `AddN`, or of a join that is summed along the axis that it joins on."""
+def _terms(tensor: Tensor, rank: int) -> tuple[list[Tensor], Moves]:
+    """The operands of `AddN`, or of a join that is summed along the axis that it joins on; and
+    what takes their shape to the sum's."""
     if tensor.op == "AddN":
         shapes = {(term.rank, (term.shape or ())[rank:]) for term in tensor.node.inputs}
-        return tensor.node.inputs if len(shapes) == 1 else []
-    if tensor.op != "Sum":
-        return []
-    join = skip_identities(tensor.node.inputs[0])
-    operands = _joined(join, rank) if _has_one_user(join) else []
-    axis, shape = (_axis(join) or 0) if operands else 0, join.shape or ()
-    along = tensor.node.inputs[1].items in ((axis,), (axis - len(shape),))
-    return operands if operands and along and shape[axis] == len(operands) else []
+        return tensor.node.inputs if len(shapes) == 1 else [], ()
+    join = skip_identities(tensor.node.inputs[0]) if tensor.op == "Sum" else None
+    if not join or not _has_one_user(join) or not (operands := _joined(join, rank)):
+        return [], ()
+    axis, shape = _axis(join) or 0, join.shape or ()
+    if tensor.node.inputs[1].items not in ((axis,), (axis - len(shape),)):
+        return [], ()
+    joined = (_given_axis(join) or 0,)
+    moves = [Move("squeeze", joined)] * (join.op != "Pack")
+    moves += [Move("expand", joined)] * tensor.node.attr("keep_dims")
+    return (operands, tuple(moves)) if shape[axis] == len(operands) else ([], ())
 
 
 def _is_input(part: Part) -> bool:

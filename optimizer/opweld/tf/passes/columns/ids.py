@@ -13,13 +13,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from opweld.plans.columns import expressions as ex
+from opweld.plans.columns.expressions import Expression, Literal, apply
+from opweld.plans.columns.pieces import walk
 from opweld.tf.graph import opdefs
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import skip_identities, uniform_value
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
+from opweld.tf.graph.patterns import uniform_value
 from opweld.tf.graph.tables import table_contents
-from opweld.tf.passes.columns import expressions as ex
-from opweld.tf.passes.columns.expressions import Expression, Literal, apply
-from opweld.tf.passes.columns.extents import unpadded
+from opweld.tf.passes.columns.views import unpadded
 
 Read = Callable[[Tensor], Expression | None]
 # An op that chose entries, such as `Gather(values, kept)`. Given one of its results and a way to
@@ -30,9 +31,13 @@ INTEGERS = (tf.int32, tf.int64)
 # Past these sizes a vocabulary stays TensorFlow's table, since a fused one is part of the graph.
 _LARGEST_VOCABULARY, _MOST_ENTRIES_IN_ALL = 100_000, 500_000
 _EXACT = (*INTEGERS, tf.bool, tf.string)
-_DEEPEST, _LARGEST_EXPRESSION = 24, 600
+_DEEPEST, _LARGEST_EXPRESSION = 24, 200
 _SWAPPED = {"Greater": "Less", "LessEqual": "GreaterEqual"}
 _LOGICAL = {"LogicalAnd": "Minimum", "LogicalOr": "Maximum"}
+
+
+def feature(tensor: Tensor) -> ex.Feature:
+    return ex.Feature(tensor, tensor.dtype.base_dtype.name)
 
 
 class IdReader:
@@ -54,9 +59,9 @@ class IdReader:
                 found = picks[passed](tensor, lambda inner: at(inner, passed + 1, 0))
             if not found and depth < _DEEPEST and tensor.dtype in _EXACT:
                 found = self._of_op(tensor.node, lambda inner: at(inner, passed, depth + 1))
-            if found and not any(True for _ in islice(ex.walk(found), _LARGEST_EXPRESSION, None)):
+            if found and not any(True for _ in islice(walk(found), _LARGEST_EXPRESSION, None)):
                 return found
-            return ex.Feature(tensor) if passed == len(picks) else None
+            return feature(tensor) if passed == len(picks) else None
 
         return at(tensor, 0, 0)
 
@@ -120,7 +125,9 @@ class IdReader:
             vocabulary = self._vocabulary(tensor.node.inputs[0])
             return Literal(len(vocabulary.ids)) if vocabulary else None
         value = uniform_value(tensor) if tensor.dtype in _EXACT else None
-        return None if value is None else Literal(value if isinstance(value, bytes) else int(value))
+        if value is None:
+            return None
+        return ex.Word(value) if isinstance(value, bytes) else Literal(int(value))
 
     def _find(self, node: Node, read: Read) -> Expression | None:
         handle, keys, default = node.inputs
@@ -142,7 +149,8 @@ class IdReader:
         pairs = tuple(zip(keys.tolist(), ids.tolist(), strict=True))
         if sum(map(len, self._by_contents)) + len(pairs) > _MOST_ENTRIES_IN_ALL:
             return self._by_contents.get(pairs)
-        return self._by_contents.setdefault(pairs, ex.Vocabulary(dict(pairs)))
+        known = ex.Vocabulary.of(keys.tolist(), ids.tolist(), keys.dtype == object)
+        return self._by_contents.setdefault(pairs, known)
 
 
 def _plain(tensor: Tensor, read: Read) -> Tensor | None:
@@ -159,7 +167,7 @@ def _cast(node: Node, read: Read) -> Expression | None:
         if exact := _whole_numbers(source, read):
             return exact
         floats = _plain(source, read)
-        return ex.Truncated(floats, dtype) if floats else None
+        return ex.Truncated(floats, dtype.name) if floats else None
     number = read(source)
     if number is None or tf.string in (source.dtype, dtype):
         return None
@@ -193,9 +201,7 @@ def _hash(node: Node, read: Read) -> Expression | None:
 def _compare_text(op: str, operands: list[Expression]) -> Expression | None:
     """Text can only be compared with a constant, which comes last."""
     ordered = sorted(operands, key=lambda operand: isinstance(operand, Literal))
-    if op not in ("Equal", "NotEqual") or [isinstance(o, Literal) for o in ordered] != [
-        False,
-        True,
-    ]:
+    literals = sum(isinstance(operand, Literal) for operand in operands)
+    if op not in ("Equal", "NotEqual") or literals != 1:
         return None
     return ex.Apply(op, tuple(ordered))

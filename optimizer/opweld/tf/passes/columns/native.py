@@ -1,39 +1,43 @@
-"""Lowers groups of columns to `OpweldColumns`, one op for all that can be computed together."""
+"""Lowers groups of columns to our op, one for all that can be computed together."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from opweld.tf.graph import opdefs
+from opweld.plans.columns import expressions as ex
+from opweld.plans.columns.column import Column, Group, Part, Table
+from opweld.plans.columns.pieces import Step
+from opweld.plans.columns.script import plan_for
+from opweld.plans.columns.tensors import Real, View
+from opweld.tf.graph.fused import add_plan
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.weights import Weight, weight_of
-from opweld.tf.passes.columns import expressions as ex
-from opweld.tf.passes.columns.column import Dense, Table
-from opweld.tf.passes.columns.groups import Group, Numeric
-from opweld.tf.passes.columns.rows import GATHERS
-from opweld.tf.passes.columns.script import Script, numbers_of
-from opweld.tf.passes.columns.survey import Survey, batches, needed_after
+from opweld.tf.graph.nodes import Tensor
+from opweld.tf.graph.rewriting import Replacement
+from opweld.tf.graph.weights import Weight
+from opweld.tf.passes.columns.ids import INTEGERS, feature
+from opweld.tf.passes.columns.lowering import Site, Tables
+from opweld.tf.passes.columns.rows import GATHERS, weights_of
+from opweld.tf.passes.columns.survey import Survey, batches
+from opweld.tf.passes.columns.views import moves_between, unviewed
 
 # Each input costs a request as much as a lookup does, so constants up to this size share one.
 _LARGEST_PACKED_BYTES = 256 << 10
 _FLOATS_PER_CACHE_LINE = 16
 
+# For each small table, the constant that holds it, and how many floats into that it begins.
+_Packing = Mapping[Tensor, tuple[Tensor, int]]
 
-def lower(graph: Graph, survey: Survey) -> list[Group]:
-    """Returns the groups that were fused."""
+
+def sites(graph: Graph, survey: Survey) -> Iterator[Site]:
     chosen = [batch for batch in batches(graph, survey) if _saves_ops(batch)]
-    fused = [group for batch in chosen for group in batch]
-    tables = Tables(graph, survey, fused)
-    # All ops are added before any result is replaced, since one's result may be another's input.
-    nodes = [_add_op(graph, batch, tables) for batch in chosen]
-    for batch, node in zip(chosen, nodes, strict=True):
-        for group, output in zip(batch, node.outputs, strict=True):
-            graph.replace(group.result, output)
-    return fused
+    Tables(graph, survey, [group for batch in chosen for group in batch])
+    pack = cache(partial(_pack, graph))
+    for batch in chosen:
+        columns = [column for group in batch for column in group.columns]
+        yield Site(batch[0].result.node.name, columns, partial(_add_op, graph, batch, pack))
 
 
 def _saves_ops(batch: Sequence[Group]) -> bool:
@@ -45,76 +49,46 @@ def _saves_ops(batch: Sequence[Group]) -> bool:
     return not (lone and bare and columns[0].result.op in (*GATHERS, "OneHot"))
 
 
-class Tables:
-    """Decides what the op is given for each table."""
-
-    def __init__(self, graph: Graph, survey: Survey, fused: Sequence[Group]) -> None:
-        self._graph = graph
-        self.packed = cache(self._pack)
-        self._read = cache(
-            lambda weight: graph.add("ReadVariableOp", weight.source, dtype=weight.dtype)[0]
-        )
-        uses = {
-            (node.op, weight.source)
-            for node in needed_after(survey, fused)
-            if node.inputs and (weight := weight_of(node.inputs[0]))
-        }
-        self._read_whole = {source for op, source in uses if op == "ReadVariableOp"}
-        self._gathered = {source for op, source in uses if op == "ResourceGather"}
-        self._stop_switching_modes()
-
-    def tensor_of(self, weight: Weight) -> Tensor:
-        """Reading by handle counts as a gather, after which every whole read makes a copy."""
-        whole = weight.source in self._read_whole - self._gathered
-        return self._read(weight) if whole else weight.source
-
-    def _stop_switching_modes(self) -> None:
-        """`DisableCopyOnRead` would undo that on each request, and cause a copy under load."""
-        for node in self._graph.find("DisableCopyOnRead"):
-            weight = weight_of(node.inputs[0])
-            if weight and weight.source not in self._read_whole:
-                for user in list(node.users):
-                    others = [control for control in user.controls if control is not node]
-                    self._graph.connect(user, controls=others + node.controls)
-        self._graph.prune()
-
-    def _pack(self, weights: tuple[Weight, ...]) -> dict[Weight, tuple[Tensor, int]]:
-        flat = [weight.load().ravel() for weight in weights]
-        padded = [np.pad(part, (0, -part.size % _FLOATS_PER_CACHE_LINE)) for part in flat]
-        offsets = np.cumsum([0, *map(len, padded)]).tolist()
-        tensor = self._graph.const(np.concatenate(padded), tf.float32, "opweld/tables")
-        return {weight: (tensor, at) for weight, at in zip(weights, offsets, strict=False)}
-
-
-def _add_op(graph: Graph, batch: Sequence[Group], tables: Tables) -> Node:
-    used = [c.table for group in batch for c in group.columns if isinstance(c.table, Table)]
+def _add_op(
+    graph: Graph, batch: Sequence[Group], pack: Callable[[tuple[Weight, ...]], _Packing]
+) -> Replacement:
+    used = (weight for group in batch for c in group.columns for weight in weights_of(c.table))
     small = dict.fromkeys(
-        shard
-        for table in used
-        for shard in table.shards
-        if shard.source.op == "Const" and shard.nbytes <= _LARGEST_PACKED_BYTES
+        w for w in used if w.source.op == "Const" and w.nbytes <= _LARGEST_PACKED_BYTES
     )
-    packed = tables.packed(tuple(small)) if len(small) > 1 else {}
-    script = Script(batch, lambda weight: packed.get(weight) or (tables.tensor_of(weight), 0))
-    shapes = [opdefs.encode_shape(group.result.shape).shape for group in batch]
-    sources = [
-        script.inputs.get(source, -1) if source else -1 for source in map(_batch_source, batch)
-    ]
-    return graph.add(
-        "OpweldColumns",
-        list(script.inputs),
-        **script.attrs,
-        _output_shapes=AttrValue(list=AttrValue.ListValue(shape=shapes)),
-        _batch_inputs=AttrValue(list=AttrValue.ListValue(i=sources)),
-    )
+    packing = pack(tuple(small)) if len(small) > 1 else {}
+    plan, inputs = plan_for([_repacked(group, packing) for group in batch], _resolve)
+    results = [group.result for group in batch]
+    node = add_plan(graph, plan, inputs, results)
+    counts = {"groups written in place": sum(len(group.parts) > 1 for group in batch)}
+    return Replacement(dict(zip(results, node.outputs, strict=True)), counts=counts)
 
 
-def _batch_source(group: Group) -> Tensor | None:
-    """An input with the group's batch dimensions, for shape inference."""
-    for part in group.parts:
-        value = part.value
-        if isinstance(value, Numeric):
-            return numbers_of(value, group.batch_rank)
-        if isinstance(value.entries.layout, Dense) and not value.trimmed:
-            return value.entries.layout.source
-    return None
+def _resolve(tensor: Tensor) -> Step:
+    if tensor.op == "Cast" and tensor.dtype == tf.float32:
+        given = tensor.node.inputs[0]
+        if given.dtype in INTEGERS:
+            return Real(View(unviewed(given), moves_between(unviewed(given), given)))
+    return ex.Feature(tensor, "float32") if tensor.dtype == tf.resource else feature(tensor)
+
+
+def _pack(graph: Graph, weights: tuple[Weight, ...]) -> _Packing:
+    flat = [weight.load().ravel() for weight in weights]
+    padded = [np.pad(part, (0, -part.size % _FLOATS_PER_CACHE_LINE)) for part in flat]
+    offsets = np.cumsum([0, *map(len, padded)]).tolist()
+    tensor = graph.const(np.concatenate(padded), tf.float32, "opweld/tables")
+    return {weight.source: (tensor, at) for weight, at in zip(weights, offsets, strict=False)}
+
+
+def _repacked(group: Group, packing: _Packing) -> Group:
+    def moved(part: Part) -> Part:
+        column = part.value
+        if not isinstance(column, Column) or not isinstance(table := column.table, Table):
+            return part
+        places = [packing.get(shard.tensor, (shard.tensor, 0)) for shard in table.shards]
+        pairs = zip(table.shards, places, strict=True)
+        shards = tuple(replace(shard, tensor=tensor, offset=at) for shard, (tensor, at) in pairs)
+        return replace(part, value=replace(column, table=replace(table, shards=shards)))
+
+    members = (_repacked(m, packing) if isinstance(m, Group) else moved(m) for m in group.members)
+    return replace(group, members=tuple(members))

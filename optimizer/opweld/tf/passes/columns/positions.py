@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from opweld.plans.columns import expressions as ex
 from opweld.plans.sizes import Dim
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.patterns import Constant, OneOf, Pattern, Var, match, maybe, op, uniform_value
-from opweld.tf.passes.columns import expressions as ex
 from opweld.tf.passes.columns.extents import Extents
 from opweld.tf.passes.columns.ids import Read
 
@@ -33,9 +33,9 @@ class Grid:
         """The values are the flattened buckets, and each column has its own range of ids."""
         buckets = Var("buckets", lambda source: source.dims == self.dims)
         stride = Constant("a stride", lambda value: value.ndim == 0 and value >= 0)
-        offsets = maybe(lambda inner: op.Mul(stride, inner), self.columns)
+        offsets = maybe(lambda inner: stride * inner, self.columns)
         flat = op.Reshape(buckets, [-1])
-        found = match(maybe(lambda inner: op.AddV2(inner, offsets), flat), tensor)
+        found = match(maybe(lambda inner: inner + offsets, flat), tensor)
         if not found or (ids := read(found[buckets])) is None:
             return None
         if self.width == 1 or offsets not in found:
@@ -59,6 +59,10 @@ def full_grid(indices: Tensor, extents: Extents) -> Grid | None:
     return Grid(batch[0], width, found[columns]) if batch and width and agree else None
 
 
+def row_lengths(splits: Pattern) -> Pattern:
+    return maybe(_cast, splits.at[1:] - splits.at[:-1])
+
+
 def row_splits(row_numbers: Tensor, count: Tensor | None) -> Tensor | None:
     """The splits behind `repeat(range(count), splits[1:] - splits[:-1])`, which is a ragged
     tensor's `value_rowids`. `repeat` tiles each number, and masks away the surplus."""
@@ -66,12 +70,10 @@ def row_splits(row_numbers: Tensor, count: Tensor | None) -> Tensor | None:
         return None
     splits = Var("row splits", lambda tensor: tensor.rank == 1 and tensor.dtype.is_integer)
     sized = Var("their number", lambda tensor: tensor.rank == 0)
-    numbers, target = op.Range(0, maybe(_cast, op.Sub(sized, 1)), 1), Var("the rows' shape")
-    ends = op.StridedSlice(splits, [1], [0], [1], end_mask=1)
-    starts = op.StridedSlice(splits, [0], [-1], [1], begin_mask=1)
-    lengths = maybe(lambda inner: op.BroadcastTo(inner, target), maybe(_cast, op.Sub(ends, starts)))
+    numbers, target = op.Range(0, maybe(_cast, sized - 1), 1), Var("the rows' shape")
+    lengths = maybe(lambda inner: op.BroadcastTo(inner, target), row_lengths(splits))
     longest = maybe(lambda inner: op.Maximum(0, inner), op.Max(lengths, [0]))
-    mask = op.Less(op.Range(0, longest, 1), op.ExpandDims(lengths, OneOf(1, -1)))
+    mask = op.Range(0, longest, 1) < op.ExpandDims(lengths, 1)
     flat = op.Reshape(op.Tile(op.ExpandDims(numbers, 1), op.Pack(1, longest)), Var())
     kept = op.Squeeze(op.Where(op.Reshape(mask, [-1])), squeeze_dims=[1])
     found = match(op.GatherV2(flat, kept, 0), row_numbers)
@@ -80,5 +82,5 @@ def row_splits(row_numbers: Tensor, count: Tensor | None) -> Tensor | None:
     if target in found and found[target].items != found[numbers].dims:
         return None
     same = Var("the same number", lambda tensor: tensor.items == found[splits].dims)
-    counted = count is None or match(maybe(_cast, op.Sub(same, 1)), count)
+    counted = count is None or match(maybe(_cast, same - 1), count)
     return found[splits] if counted else None

@@ -17,11 +17,13 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from opweld.plans.columns.column import Column, OneHot, Table
+from opweld.plans.columns.expressions import apply
 from opweld.plans.sizes import Dim
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import Var, match, op, skip_identities, uniform_value
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
+from opweld.tf.graph.patterns import Var, match, op, uniform_value
+from opweld.tf.graph.rewriting import MissError, need
 from opweld.tf.passes.columns.bags import DIVISIONS, REDUCTIONS, Bags, bags_of
-from opweld.tf.passes.columns.column import Column, OneHot, Table, Unmatched
 from opweld.tf.passes.columns.dense_columns import (
     counted,
     indicator,
@@ -30,10 +32,10 @@ from opweld.tf.passes.columns.dense_columns import (
     weighted_indicator,
 )
 from opweld.tf.passes.columns.entries import EntryReader, indices_of, uncast
-from opweld.tf.passes.columns.expressions import apply
-from opweld.tf.passes.columns.extents import static_size, unviewed
+from opweld.tf.passes.columns.extents import static_size
 from opweld.tf.passes.columns.ids import IdReader
 from opweld.tf.passes.columns.rows import GATHERS
+from opweld.tf.passes.columns.views import unviewed
 
 FILLS = ("SparseFillEmptyRows", "RaggedFillEmptyRows")
 _SELECTS = ("Select", "SelectV2")
@@ -55,36 +57,32 @@ class Recognizer:
     def _recognize(self, tensor: Tensor) -> Column | None:
         for idiom in _IDIOMS.get(tensor.op, ()):
             try:
-                column = idiom(self._reader, tensor)
-                _check_shape(column)
-                return column
-            except Unmatched as reason:
+                return _shaped_like(tensor, idiom(self._reader, tensor))
+            except MissError as reason:
                 self.reasons.setdefault(tensor.node, str(reason))
         return None
 
 
-def _check_shape(column: Column) -> None:
-    shape = column.result.shape
-    if shape is None or len(shape) < column.batch_rank:
-        raise Unmatched("the result's rank is not known")
-    if static_size(shape[column.batch_rank :]) != column.table.width:
-        raise Unmatched("the result is not shaped like the table's rows")
-    if column.result.dtype != tf.float32:
-        raise Unmatched(f"the result is {column.result.dtype.name}, and only float32 is fused")
+def _shaped_like(result: Tensor, column: Column) -> Column:
+    shape = result.shape or ()
+    need(len(shape) >= column.batch_rank, "the result's rank is not known")
+    tail = tuple(size or 0 for size in shape[column.batch_rank :])
+    need(static_size(tail) == column.table.width, "the result is not shaped like the table's rows")
+    need(result.dtype == tf.float32, f"the result is {result.dtype.name}; only float32 is fused")
+    return replace(column, result=result, tail=tail if column.tail is None else column.tail)
 
 
 def _restored(reader: EntryReader, result: Tensor) -> Column:
     """The safe lookup ends by giving its rows the ids' leading dimensions again."""
     inner, shape = map(skip_identities, result.node.inputs)
     if inner.op not in (*_SELECTS, *DIVISIONS, *REDUCTIONS):
-        raise Unmatched(f"expected a sparse lookup, found {inner.op}")
+        raise MissError(f"expected a sparse lookup, found {inner.op}")
     dims = reader.extents.of(shape)
     if not dims or -1 in dims:
-        raise Unmatched("the result's shape does not come from the ids' shape")
+        raise MissError("the result's shape does not come from the ids' shape")
     column = _lookup(reader, inner, dims)
-    if not column.fill:
-        raise Unmatched("the number of rows depends on the ids")
-    return replace(column, result=result)
+    need(column.fill, "the number of rows depends on the ids")
+    return column
 
 
 def _lookup(reader: EntryReader, result: Tensor, batch: tuple[Dim, ...] | None = None) -> Column:
@@ -93,10 +91,8 @@ def _lookup(reader: EntryReader, result: Tensor, batch: tuple[Dim, ...] | None =
     indices = indices_of(bags.segments)
     if _is_filled(bags, indices):
         return _filled_lookup(reader, result, bags, indices.node, batch)
-    if zeroed:
-        raise Unmatched("rows are zeroed, but not the empty rows of these ids")
+    need(not zeroed, "rows are zeroed, but not the empty rows of these ids")
     return Column(
-        result,
         reader.read(indices, bags.count, bags.rows.ids, bags.weights),
         bags.rows.table,
         bags.combiner,
@@ -113,7 +109,7 @@ def _filled_lookup(
     indices, ids, shape, default = fill.inputs
     default_id = uniform_value(default)
     if default_id is None or not 0 <= default_id < _first_id_without_row(bags.rows.table):
-        raise Unmatched("the id that fills empty rows is not a constant within the table")
+        raise MissError("the id that fills empty rows is not a constant within the table")
     if result.op in _SELECTS:
         _check_zeroed(result, fill)
         default_id = None
@@ -124,7 +120,7 @@ def _filled_lookup(
         entries = replace(entries, rejects_empty_batch=True)
     if bags.rows.ids.dtype == tf.int32:
         entries = replace(entries, ids=apply("Int32", entries.ids))
-    column = Column(result, entries, bags.rows.table, bags.combiner, default_id, fill=fill)
+    column = Column(entries, bags.rows.table, bags.combiner, default_id, fill=fill)
     return replace(column, safe_division=bags.safe_division)
 
 
@@ -147,12 +143,12 @@ def _check_zeroed(result: Tensor, fill: Node) -> None:
     if flags.op == "Tile" and flags.node.inputs[1].items == (1, width):
         flags = flags.node.inputs[0]
     elif flags.rank == 2 and result.op == "Select" and width != 1:
-        raise Unmatched("the empty rows' flags do not have the rows' shape")
+        raise MissError("the empty rows' flags do not have the rows' shape")
     by_row = flags.rank == (1 if result.op == "Select" else 2) or flags.rank == rows.rank == 2
     if rows.rank != 2 or not by_row or unviewed(flags) != fill[2]:
-        raise Unmatched("rows are zeroed, but not the empty rows of these ids")
+        raise MissError("rows are zeroed, but not the empty rows of these ids")
     if uniform_value(zeros) != 0 or not (zeros.dims == rows.dims or zeros.rank == 0):
-        raise Unmatched("empty rows are given something other than zeros")
+        raise MissError("empty rows are given something other than zeros")
 
 
 def _first_id_without_row(table: Table | OneHot) -> int:
@@ -161,7 +157,7 @@ def _first_id_without_row(table: Table | OneHot) -> int:
     if table.strategy == "div":
         return table.rows
     count = len(table.shards)
-    return min(shard.shape[0] * count + at for at, shard in enumerate(table.shards))
+    return min(shard.rows * count + at for at, shard in enumerate(table.shards))
 
 
 _IDIOMS: dict[str, tuple[_Idiom, ...]] = {

@@ -1,12 +1,14 @@
 """The idioms that give a table's row for each id: gather, shards, `max_norm` and `Unique`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
-from opweld.tf.graph.nodes import Node, Tensor
+from opweld.plans.columns.column import OneHot, Shard, Table
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
 from opweld.tf.graph.patterns import (
     ANY,
     Constant,
@@ -17,17 +19,15 @@ from opweld.tf.graph.patterns import (
     match,
     maybe,
     op,
-    skip_identities,
     uniform_value,
 )
+from opweld.tf.graph.rewriting import MissError, need
 from opweld.tf.graph.weights import Weight, weight_of
-from opweld.tf.passes.columns.column import OneHot, Table, Unmatched
 
 GATHERS = ("GatherV2", "ResourceGather")
 DEPTH = Constant("a depth", lambda value: value.ndim == 0 and value > 0)
 _STITCHES = ("ParallelDynamicStitch", "DynamicStitch")
 select = op["Select", "SelectV2"]
-divide = op["RealDiv", "Div"]
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,8 @@ class Rows:
     ids: Tensor
 
 
-def all_of(number: int) -> Var:
-    return Var(f"all {number}", lambda tensor: uniform_value(tensor) == number)
-
-
 def squared(x: Pattern) -> Pattern:
-    return OneOf(op.Mul(x, x), op.Square(x), op.Pow(x, 2))
+    return OneOf(x * x, op.Square(x), op.Pow(x, 2))
 
 
 def rows_of(tensor: Tensor) -> Rows:
@@ -58,7 +54,7 @@ def rows_of(tensor: Tensor) -> Rows:
         return _sharded(tensor)
     if node.op in ("RealDiv", "Div", "Mul"):
         return _clipped(tensor)
-    raise Unmatched(f"expected rows of a table, found {node.op}")
+    raise MissError(f"expected rows of a table, found {node.op}")
 
 
 def uncast_counts(tensor: Tensor) -> Tensor:
@@ -71,30 +67,35 @@ def gathered(source: Tensor, indices: Tensor) -> Rows:
     """`source[indices]`, where `source` is a table or the rows of the distinct ids."""
     indices = skip_identities(indices)
     if weight_of(source) or indices.op != "Unique" or indices.index != 1:
-        weight = _table(source)
-        return Rows(Table((weight,), math.prod(weight.shape[1:])), indices)
+        return Rows(_table([_weight(source)]), indices)
     rows = rows_of(source)
-    if skip_identities(rows.ids) != indices.node[0]:
-        raise Unmatched("the rows are not those of the distinct ids")
+    need(skip_identities(rows.ids) == indices.node[0], "the rows are not those of the distinct ids")
     return replace(rows, ids=indices.node.inputs[0])
 
 
 def _gather_operands(node: Node) -> tuple[Tensor, Tensor]:
-    if node.op not in GATHERS:
-        raise Unmatched(f"expected a gather, found {node.op}")
+    need(node.op in GATHERS, f"expected a gather, found {node.op}")
     if node.attr("batch_dims") or (node.op == "GatherV2" and node.inputs[2].items != (0,)):
-        raise Unmatched("the gather is not of whole rows")
+        raise MissError("the gather is not of whole rows")
     return node.inputs[0], node.inputs[1]
 
 
-def _table(tensor: Tensor) -> Weight:
+def weights_of(table: Table | OneHot) -> list[Weight]:
+    return [_weight(shard.tensor) for shard in table.shards] if isinstance(table, Table) else []
+
+
+def _table(weights: Sequence[Weight], strategy: Literal["div", "mod"] = "div") -> Table:
+    shards = tuple(Shard(weight.source, weight.shape[0]) for weight in weights)
+    return Table(shards, math.prod(weights[0].shape[1:]), strategy)
+
+
+def _weight(tensor: Tensor) -> Weight:
     weight = weight_of(tensor)
     if weight is None:
-        raise Unmatched("the table is computed, or is a variable that the model writes")
-    if weight.dtype != tf.float32:
-        raise Unmatched(f"the table is {weight.dtype.name}, and only float32 is fused")
+        raise MissError("the table is computed, or is a variable that the model writes")
+    need(weight.dtype == tf.float32, f"the table is {weight.dtype.name}, and only float32 is fused")
     if not weight.shape or not weight.nbytes:
-        raise Unmatched("the table is empty")
+        raise MissError("the table is empty")
     return weight
 
 
@@ -104,7 +105,7 @@ def _one_hot(tensor: Tensor) -> Rows:
     last = (-1, rows.node.inputs[0].rank)
     found = match(op.OneHot(ids, DEPTH, 1, 0, axis=lambda axis: axis in last), rows)
     if not found or tensor.dtype != tf.float32:
-        raise Unmatched("the one-hot rows are not float32 ones and zeros")
+        raise MissError("the one-hot rows are not float32 ones and zeros")
     return Rows(OneHot(uniform_value(found[DEPTH])), found[ids])
 
 
@@ -117,14 +118,15 @@ def _clipped(tensor: Tensor) -> Rows:
     x, axes = Var("rows"), Constant("axes")
     limit, factor = Constant("a norm", _is_limit), Constant("a norm", _is_limit)
     squares = op.Sum(squared(x), axes, keep_dims=True)
-    positive = op.Greater(squares, 0)
-    guarded = select(positive, op.Sqrt(select(positive, squares, all_of(1))), squares)
-    scaled = maybe(lambda inner: op.Mul(inner, factor), x)
-    by_inverse = op.Mul(scaled, op.Minimum(op.Rsqrt(squares), limit))
-    by_norm = divide(scaled, op.Maximum(OneOf(op.Sqrt(squares), guarded), limit))
+    positive = squares > 0
+    ones = Var("ones", lambda tensor: uniform_value(tensor) == 1)
+    guarded = select(positive, op.Sqrt(select(positive, squares, ones)), squares)
+    scaled = maybe(lambda inner: inner * factor, x)
+    by_inverse = scaled * op.Minimum(op.Rsqrt(squares), limit)
+    by_norm = scaled / op.Maximum(OneOf(op.Sqrt(squares), guarded), limit)
     found = match(OneOf(by_norm, by_inverse), tensor)
     if isinstance(found, Mismatch):
-        raise Unmatched(f"the rows are scaled, but not by max_norm: {found.reason}")
+        raise MissError(f"the rows are scaled, but not by max_norm: {found.reason}")
     norm, bound = (
         uniform_value(found[factor]) if factor in found else 1.0,
         uniform_value(found[limit]),
@@ -133,11 +135,11 @@ def _clipped(tensor: Tensor) -> Rows:
     rank, first = found[x].rank or 0, rows.ids.rank
     summed = sorted(axis % (rank or 1) for axis in found[axes].items or () if isinstance(axis, int))
     if first is None or first >= rank or summed != list(range(first, rank)):
-        raise Unmatched("the norm is not taken over each row")
+        raise MissError("the norm is not taken over each row")
     if not math.isclose(1 / bound if by_inverse in found else bound, norm, rel_tol=2e-7):
-        raise Unmatched("the rows are scaled by another number than their norm is limited to")
+        raise MissError("the rows are scaled by another number than their norm is limited to")
     if not isinstance(rows.table, Table) or rows.table.max_norm:
-        raise Unmatched("the rows are clipped twice")
+        raise MissError("the rows are clipped twice")
     return replace(rows, table=replace(rows.table, max_norm=norm))
 
 
@@ -146,21 +148,20 @@ def _sharded(tensor: Tensor) -> Rows:
     stitch = tensor.node if tensor.op in _STITCHES else tensor.node.inputs[0].node
     count = stitch.attr("N")
     gathers = [_gather_operands(skip_identities(part).node) for part in stitch.inputs[count:]]
-    shards = tuple(_table(source) for source, _ in gathers)
+    shards = tuple(_weight(source) for source, _ in gathers)
     places, local = stitch.inputs[0].node, gathers[0][1].node
     if stitch.inputs[:count] != places.outputs or [ids for _, ids in gathers] != local.outputs:
-        raise Unmatched("the shards' rows are not stitched back in order")
-    if len({shard.shape[1:] for shard in shards}) > 1:
-        raise Unmatched("the shards differ in width")
+        raise MissError("the shards' rows are not stitched back in order")
+    need(len({shard.shape[1:] for shard in shards}) <= 1, "the shards differ in width")
     ids = Var("ids", lambda t: t.rank == 1)
     sizes = [shard.shape[0] for shard in shards]
     by_turns = op.FloorMod(ids, count), op.FloorDiv(ids, count)
     if found := _dealt(ids, *by_turns, places, local):
-        table = Table(shards, math.prod(shards[0].shape[1:]), "mod")
+        table = _table(shards, "mod")
     elif found := _dealt(ids, *_in_ranges(ids, sizes), places, local):
-        table = Table(shards, math.prod(shards[0].shape[1:]), "div")
+        table = _table(shards, "div")
     else:
-        raise Unmatched("the ids are not dealt to the shards by the mod or the div strategy")
+        raise MissError("the ids are not dealt to the shards by the mod or the div strategy")
     return Rows(table, _before_flattening(found, tensor, shards[0].shape[1:]))
 
 
@@ -168,10 +169,10 @@ def _in_ranges(ids: Pattern, sizes: list[int]) -> tuple[Pattern, Pattern]:
     """The div strategy, in which the first `extra` shards have one row more than the others."""
     size, extra = divmod(sum(sizes), len(sizes))
     if sizes != [size + (shard < extra) for shard in range(len(sizes))]:
-        raise Unmatched("the shards' sizes are not those of an evenly partitioned table")
-    later = op.Sub(ids, extra) if extra else ids
+        raise MissError("the shards' sizes are not those of an evenly partitioned table")
+    later = ids - extra if extra else ids
     shard = op.Maximum(op.FloorDiv(ids, size + 1), op.FloorDiv(later, size))
-    row = select(op.Less(shard, extra), op.FloorMod(ids, size + 1), op.FloorMod(later, size))
+    row = select(shard < extra, op.FloorMod(ids, size + 1), op.FloorMod(later, size))
     return shard, row
 
 
@@ -193,4 +194,4 @@ def _before_flattening(flat: Tensor, result: Tensor, row: tuple[int, ...]) -> Te
     for ids in (flat, *(flat.node.inputs[:1] if flat.op == "Reshape" else ())):
         if ids.dims is not None and result.dims == (*ids.dims, *row):
             return ids
-    raise Unmatched("the stitched rows are not given the ids' shape")
+    raise MissError("the stitched rows are not given the ids' shape")

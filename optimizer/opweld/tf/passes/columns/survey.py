@@ -1,18 +1,18 @@
 """Walks a graph from its outputs, and decides which columns can be computed together."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 from opweld.passes import Miss
+from opweld.plans.columns.column import Column, Group
+from opweld.plans.columns.pieces import tensors_in
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order
-from opweld.tf.graph.patterns import skip_identities
+from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order, skip_identities
 from opweld.tf.graph.weights import weight_of
 from opweld.tf.model import Model
 from opweld.tf.passes.columns.bags import REDUCTIONS
-from opweld.tf.passes.columns.expressions import tensors_in
-from opweld.tf.passes.columns.groups import Group, Grouper, Numeric
+from opweld.tf.passes.columns.groups import Grouper
 from opweld.tf.passes.columns.recognize import FILLS, Recognizer
 from opweld.tf.passes.columns.rows import GATHERS
 
@@ -24,6 +24,17 @@ class Survey:
     # The nodes that are still needed once all of those are replaced, operands first.
     remaining: list[Node]
     misses: list[Miss]
+    # The nodes that each signature needs.
+    signatures: list[set[Node]]
+    # Whether the graph can be given new variables.
+    has_checkpoint: bool
+
+    def count_once(self, columns: Collection[Column]) -> int:
+        """Signatures have copies of a column, so a table counts as often as any one uses it."""
+        most: Counter[Hashable] = Counter()
+        for needed in self.signatures:
+            most |= Counter(column.table for column in columns if column.result.node in needed)
+        return most.total()
 
 
 def find_groups(model: Model, graph: Graph) -> Survey:
@@ -38,19 +49,19 @@ def find_groups(model: Model, graph: Graph) -> Survey:
         return _needs(node, found.get(node))
 
     remaining = list(post_order([*graph.sinks.values(), *graph.pinned], needs))
-    read = {tensor.node for item in found.values() for tensor in inputs_of(item)}
+    read = {tensor.node for item in found.values() for tensor in tensors_in(item)}
     misses = [
         Miss(node.name, reason)
         for node in remaining
         if node not in found and (reason := _reason(node, recognizer, node in read))
     ]
-    return Survey([found[node] for node in remaining if node in found], remaining, misses)
-
-
-def inputs_of(group: Group) -> list[Tensor]:
-    """The tensors that a lowering reads."""
-    values = [part.value for part in group.parts]
-    return tensors_in(tuple(v if isinstance(v, Numeric) else (v.entries, v.table) for v in values))
+    groups, is_main = [found[node] for node in remaining if node in found], graph is model.graph
+    outputs = [[spec.name for spec in each.outputs.values()] for each in model.signatures.values()]
+    sinks = [
+        [graph.sinks[name] for name in names] for names in (outputs if is_main else [graph.sinks])
+    ]
+    needed = [set(ancestors(roots)) for roots in sinks if groups]
+    return Survey(groups, remaining, misses, needed, is_main and model.has_checkpoint)
 
 
 def needed_after(survey: Survey, replaced: Iterable[Group]) -> list[Node]:
@@ -84,12 +95,12 @@ def _needs(node: Node, item: Group | None) -> list[Node]:
     if item is None:
         return node.operands
     waits = sorted(node.graph.guards.controls(node[0]), key=lambda control: control.name)
-    return [tensor.node for tensor in inputs_of(item)] + waits
+    return [tensor.node for tensor in tensors_in(item)] + waits
 
 
 def _runs_as_its_inputs_do(graph: Graph, item: Group) -> bool:
     """In a TensorFlow 1 branch that is not taken, the fused op must not run either."""
-    inputs = [tensor for tensor in inputs_of(item) if tensor.op != "Const"]
+    inputs = [tensor for tensor in tensors_in(item) if tensor.op != "Const"]
     same = _branches(graph, [item.result]) == _branches(graph, inputs)
     return same and not graph.guards.in_loop(item.result.node)
 

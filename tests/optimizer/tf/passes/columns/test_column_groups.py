@@ -5,8 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from opweld.backend import Source
+from opweld.catalogue import CATALOGUE
+from opweld.plans.columns.expressions import Hash
+from opweld.plans.columns.script import Columns
+from opweld.tf.graph.fused import plan_of
 from opweld.tf.graph.weights import LARGEST_CONSTANT_BYTES
 from tests.support import columns
 from tests.support.columns import (
@@ -19,7 +24,7 @@ from tests.support.columns import (
     table,
     words,
 )
-from tests.support.graphs import export, floats, placeholder, strings, tf1
+from tests.support.graphs import export, floats, placeholder, rewrite, strings, tf1
 
 LARGE_ROWS = LARGEST_CONSTANT_BYTES // 16 + 1
 
@@ -56,7 +61,7 @@ JOINS = {
 def test_one_op_writes_the_joined_result(fuse_native, name):
     shape, join = JOINS[name]
     result = fuse_native(lambda: join(looked_up(shape)))
-    assert result.ops["OpweldColumns"] == 1 and not computed_ops(result)
+    assert result.ops["OpweldColumns2"] == 1 and not computed_ops(result)
     sizes = [size or 5 for size in shape]
     result.assert_same(ids_of(*sizes))
     if shape[0] is None:
@@ -80,7 +85,7 @@ OTHER_JOINS = {
 @pytest.mark.parametrize("name", OTHER_JOINS)
 def test_other_joins_stay_but_their_columns_share_an_op(fuse_native, name):
     result = fuse_native(lambda: OTHER_JOINS[name](looked_up([None])))
-    assert result.ops["OpweldColumns"] == 1 and not result.ops["GatherV2"]
+    assert result.ops["OpweldColumns2"] == 1 and not result.ops["GatherV2"]
     result.assert_same(ids_of(4))
     columns.assert_alike(result, {**ids_of(4), "a": [3]})
 
@@ -105,8 +110,8 @@ def test_wide_and_deep_sides_share_one_op_and_one_hash(units, tmp_path):
 
     result = columns.fuse(export(columns.randomized(build), tmp_path))
     assert computed_ops(result) == {"Tanh", "ConcatV2"}
-    (node,) = result.model.graph.find("OpweldColumns")
-    assert node.attr("words").count(b"fingerprint") == 1
+    (node,) = result.model.graph.find("OpweldColumns2")
+    assert sum(isinstance(step, Hash) for step in plan_of(node, Columns).steps) == 1
     result.assert_same({"s": words(6), "x": floats(6), "v": floats(6, 2, 2), "n": range(6)})
 
 
@@ -131,7 +136,7 @@ def test_a_column_whose_ids_come_from_another(fuse_native):
         return tf.concat([first, second], 1)
 
     result = fuse_native(build)
-    assert result.ops["OpweldColumns"] == 2 and computed_ops(result) == {"ArgMax"}
+    assert result.ops["OpweldColumns2"] == 2 and computed_ops(result) == {"ArgMax"}
     result.assert_same({"x": words(9, 1)})
 
 
@@ -190,8 +195,11 @@ def test_a_table_fused_in_one_signature_and_gathered_in_another(target, rows, tm
         plain=(lambda i: {"y": tf.gather(variable, i)}, tf.TensorSpec([None], tf.int32, "i")),
     )
     result = columns.fuse(source, target)
-    # Once a variable has been gathered from, each of these would copy it.
-    assert not result.ops["ReadVariableOp"] and not result.ops["DisableCopyOnRead"]
+    # Once a variable has been gathered from by handle, each read would copy it.
+    saved = SavedModel.FromString((result.saved.path / "saved_model.pb").read_bytes())
+    ops = {node.op for node in saved.meta_graphs[0].graph_def.node}
+    assert not (result.ops["ReadVariableOp"] and "ResourceGather" in ops)
+    assert "DisableCopyOnRead" not in ops
     assert not sparse_ops(result) and result.ops["VarHandleOp"] == (rows == LARGE_ROWS)
     for _ in range(2):
         result.assert_same({"x": words(5, 1)}, signature="fused")
@@ -205,7 +213,7 @@ def test_a_large_table_that_is_also_read_whole_is_not_gathered_from(fuse_native)
         return tf.reduce_max(tf.matmul(rows, variable, transpose_b=True), 1)
 
     result = fuse_native(build)
-    (node,) = result.model.graph.find("OpweldColumns")
+    (node,) = result.model.graph.find("OpweldColumns2")
     assert tf.resource not in [tensor.dtype for tensor in node.inputs]
     result.assert_same({"x": words(3, 1)})
 
@@ -217,7 +225,7 @@ def test_large_tables_under_concurrent_requests(fuse_native, use_resource):
         return safe_lookup(variable, hashed(LARGE_ROWS, width=3))
 
     result = fuse_native(build)
-    assert not computed_ops(result)
+    assert computed_ops(result) == ({"ReadVariableOp"} if use_resource else set())
     requests = [{"x": strings(words(size, 3))} for size in range(1, 60)]
     wanted = [result.assert_same(request)["y"] for request in requests]
     with ThreadPoolExecutor(4) as pool:
@@ -225,3 +233,24 @@ def test_large_tables_under_concurrent_requests(fuse_native, use_resource):
         assert all(
             np.array_equal(got["y"], want) for got, want in zip(answers, wanted, strict=True)
         )
+
+
+def test_a_column_of_several_signatures_counts_once(target, tmp_path):
+    variable = tf.Variable(floats(10, 4))
+    serve = (lambda x: {"y": embed(variable, x)}, text_spec("x"))
+    result = columns.fuse(export_signatures(tmp_path, variable, one=serve, two=serve), target)
+    assert not sparse_ops(result)
+    assert sum(context.rewrites["columns fused"] for context in result.contexts.values()) == 1
+
+
+def test_a_site_that_is_ruled_out_stays(target, tmp_path):
+    def build():
+        return {name: safe_lookup(table(), hashed(name=name, width=1)) for name in "ab"}
+
+    result = rewrite(export(build, tmp_path), "canonicalize", target=target)
+    fusion = CATALOGUE[columns.PASSES[target][0]]
+    first, second = fusion.apply(result.model.copy(), target).sites
+    context = fusion.apply(result.model, target, allows=lambda site: site != first)
+    assert context.sites == [second] and context.rewrites["columns fused"] == 1
+    assert result.ops["SparseFillEmptyRows"] == 1
+    result.assert_same({"a": words(4, 1), "b": words(4, 1, seed=1)})

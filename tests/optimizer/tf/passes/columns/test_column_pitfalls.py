@@ -120,6 +120,7 @@ def test_ids_in_bucket_zero(fuse, expect_fused, buckets):
 
 def test_strings_are_hashed_whole(fuse, expect_fused):
     texts = [b"a\0b", b"a\0c", b"a", b"\0", b"\xff\xfe", b"x" * 100_000, b"x" * 100_001]
+    texts += [np.random.default_rng(size).bytes(size) for size in range(1, 270)]
     expect_fused(fuse(lambda: embedded("x", buckets=997))).assert_same({"x": texts})
 
 

@@ -165,7 +165,7 @@ def test_drawn_columns_fuse_and_keep_their_outputs(target, tmp_path, model):
     result = columns.fuse(export(columns.randomized(lambda: build(model)), tmp_path), target)
     columns.assert_lowered(result, target)
     if target == "native":
-        assert not sparse_ops(result) and result.ops["OpweldColumns"] == 2
+        assert not sparse_ops(result) and result.ops["OpweldColumns2"] == 2
         left = computed_ops(result) - {"ParseExampleV2"}
         assert left <= (DENSE_TO_SPARSE if weights_are_compacted(model) else set())
     requests = [draw_request(model, *case) for case in [(1, 0), (24, 0.3), (3, 1), (0, 0)]]

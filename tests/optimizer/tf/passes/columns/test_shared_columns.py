@@ -23,7 +23,7 @@ MODELS = {
     "tfx_taxi_estimator_2022": (9, None),
     "wide_deep_examples": (22, (735, 5)),
     "wide_deep_refvars": (20, (893, 5)),
-    "keras3_hashing": (52, (369, 2.5)),
+    "keras3_hashing": (26, (369, 2.5)),
     "deepfm_deepctr": (52, (260, 2.5)),
     "dlrm_tfrs": (26, (138, 2.5)),
 }

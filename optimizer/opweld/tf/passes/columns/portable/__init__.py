@@ -8,38 +8,23 @@ joins            a group's concatenation or sum, without the reshaping of each p
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import partial
 
-from opweld.passes import PassContext
+from opweld.plans.columns.column import Column, Group, Numeric
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Tensor
-from opweld.tf.model import Model
-from opweld.tf.passes.cleanup.duplicates import merge_duplicates
-from opweld.tf.passes.cleanup.identities import remove_identities
-from opweld.tf.passes.columns import lowering
-from opweld.tf.passes.columns.column import Column
-from opweld.tf.passes.columns.groups import Group, Numeric
-from opweld.tf.passes.columns.native import Tables
+from opweld.tf.graph.rewriting import Replacement
+from opweld.tf.passes.columns import lowering, stock
 from opweld.tf.passes.columns.portable import bags, singles, stores
 from opweld.tf.passes.columns.portable.joins import Joiner
-from opweld.tf.passes.columns.survey import Survey, find_groups
-from opweld.tf.passes.compiled import uncompiled_graphs
+from opweld.tf.passes.columns.survey import Survey
 
 _VIEWS = ("ExpandDims", "Reshape")
 # Stacking and checking the ids takes about as many ops as this many gathers do.
 _FEWEST_PLAIN = 4
 
 
-def run(model: Model, context: PassContext) -> None:
-    for graph in uncompiled_graphs(model):
-        survey = find_groups(model, graph)
-        context.misses += survey.misses
-        columns, groups = _lower(graph, survey, model.has_checkpoint and graph is model.graph)
-        context.rewrote("columns fused", columns)
-        context.rewrote("groups joined from fewer pieces", groups)
-
-
-def _lower(graph: Graph, survey: Survey, has_checkpoint: bool) -> tuple[int, int]:
-    """Returns how many columns were lowered, and how many groups were joined anew."""
+def sites(graph: Graph, survey: Survey) -> Iterator[lowering.Site]:
     stacked = dict.fromkeys(column for group in survey.found for column in _stackable(group))
     columns = dict.fromkeys(column for group in survey.found for column in group.columns)
     bagged = [column for column in columns if column not in stacked and bags.fits(column)]
@@ -49,23 +34,33 @@ def _lower(graph: Graph, survey: Survey, has_checkpoint: bool) -> tuple[int, int
     lowered = {*stacked, *bagged}
     joined = [group for group in survey.found if _gains_by_joining(group, stacked)]
     if not lowered and not joined:
-        return 0, 0
+        return
 
     changed = [g for g in survey.found if any(column in lowered for column in g.columns)]
-    tables = stores.Stores(graph, Tables(graph, survey, changed), has_checkpoint)
+    tables = stores.Stores(graph, lowering.Tables(graph, survey, changed), survey.has_checkpoint)
     # Concatenations come first: they fix an order, which sums can follow to share the hashing.
     joined.sort(key=lambda group: group.summed)
     in_order = [column for group in joined for column in group.columns if column in stacked]
     tables.merge(in_order, lowering.tables_left(survey, stacked))
     joiner = Joiner(graph, tables, stacked)
-    replacements = [(group.result, joiner.join(group)) for group in joined]
-    replacements += [(lowering.matrix_result(c), bags.combine(c, tables)) for c in bagged]
-    lowering.keep_rejecting_empty_batches(changed, lowered)
-    for old, new in replacements:
-        graph.replace(old, new)
-    remove_identities(graph)
-    merge_duplicates(graph)
-    return len(lowered), len(joined)
+    rejecting = stock.first_rejecting(changed, lowered)
+
+    def join(group: Group) -> Replacement:
+        result = joiner.join(group)
+        if any(column in rejecting and column in stacked for column in group.columns):
+            result = stock.rejecting_empty(result)
+        return Replacement({group.result: result}, counts={"groups joined from fewer pieces": 1})
+
+    def combine(column: Column) -> Replacement:
+        result = bags.combine(column, tables)
+        result = stock.rejecting_empty(result) if column in rejecting else result
+        return Replacement({stock.matrix_result(column): result})
+
+    for group in joined:
+        own = [column for column in group.columns if column in stacked]
+        yield lowering.Site(group.result.node.name, own, partial(join, group))
+    for column in bagged:
+        yield lowering.Site(column.result.node.name, [column], partial(combine, column))
 
 
 def _stackable(group: Group) -> Iterator[Column]:

@@ -5,12 +5,13 @@ Fill -> Unique -> Gather -> SparseSegmentMean -> Select   =   SparseSegmentMeanW
 
 import tensorflow as tf
 
-from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import Var, match, op, skip_identities
-from opweld.tf.passes.columns.column import Column, Table
-from opweld.tf.passes.columns.expressions import bounds
-from opweld.tf.passes.columns.lowering import SparseIds, cast, ids_with_negatives, narrows_ids
+from opweld.plans.columns.column import Column, Table
+from opweld.plans.columns.expressions import bounds
+from opweld.tf.graph.nodes import Node, Tensor, skip_identities
+from opweld.tf.graph.patterns import Var, match, op
 from opweld.tf.passes.columns.portable.stores import Place, Stores
+from opweld.tf.passes.columns.rows import weights_of
+from opweld.tf.passes.columns.stock import SparseIds, cast, ids_with_negatives, narrows_ids
 
 _INDICES, _POSITIONS = (
     Var("indices"),
@@ -25,7 +26,7 @@ _WELL_FORMED = frozenset({"Where", "ParseExample", "ParseExampleV2", "SparseCros
 def fits(column: Column) -> bool:
     if not column.fill or not isinstance(column.table, Table) or narrows_ids(column, column.fill):
         return False
-    is_flat = len(column.table.shards[0].shape) == 2
+    is_flat = len(weights_of(column.table)[0].shape) == 2
     return is_flat and (not column.entries.weights or _weights(column.fill) is not None)
 
 

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
+from opweld.plans.columns.column import Column, Group, Numeric, Part, Table
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Tensor
-from opweld.tf.passes.columns.column import Column, Table
-from opweld.tf.passes.columns.groups import Group, Numeric, Part
-from opweld.tf.passes.columns.lowering import shaped
 from opweld.tf.passes.columns.portable import singles
 from opweld.tf.passes.columns.portable.lanes import Lanes
 from opweld.tf.passes.columns.portable.stores import Stores
+from opweld.tf.passes.columns.stock import checked, shaped
+from opweld.tf.passes.columns.views import unviewed
 
 # Some parts of a group, by position, and a tensor that has them side by side.
 _Piece = tuple[list[int], Tensor]
@@ -28,10 +29,10 @@ class Joiner:
 
     def join(self, group: Group) -> Tensor:
         joined = self._add(group) if group.summed else self._concatenate(group)
-        return shaped(joined, group.batch_rank, group.tail)
+        return _in_shape(joined, group.batch_rank, group.result.shape[group.batch_rank :])
 
     def _concatenate(self, group: Group) -> Tensor:
-        rank, lanes = group.batch_rank, Lanes(self._graph, group.batch_rank)
+        rank, lanes = group.batch_rank, Lanes(group)
         pieces = [run for piece in self._blocks(group, lanes) for run in self._runs(group, *piece)]
         others = [at for at, part in enumerate(group.parts) if not self._is_stacked(part)]
         for positions in _consecutive(others):
@@ -55,38 +56,43 @@ class Joiner:
         parts = [group.parts[at] for at in positions]
         for part in parts:
             self._rank(_tensor_of(part))
-        for are_vectors, run in groupby(parts, lambda part: _tensor_of(part).rank == rank):
-            widths, tensors = zip(*((part.width, _tensor_of(part)) for part in run), strict=True)
-            if are_vectors and len(tensors) > 1:
-                yield lanes.stack(tensors)
+
+        def is_vector(part: Part) -> bool:
+            tensor = _tensor_of(part)
+            return part.width == 1 and (tensor.rank == rank or lanes.inputs.is_reshaped(tensor))
+
+        for are_vectors, members in groupby(parts, is_vector):
+            if len(run := list(members)) > 1 and are_vectors:
+                yield lanes.stack([_tensor_of(part) for part in run])
             else:
-                yield from (shaped(t, rank, (w,)) for t, w in zip(tensors, widths, strict=True))
+                yield from (_in_shape(part.operand, rank, (part.width,)) for part in run)
 
     def _add(self, group: Group) -> Tensor:
         add, rank, width = self._graph.add, group.batch_rank, group.parts[0].width
-        lanes = Lanes(self._graph, rank)
+        lanes = Lanes(group)
         terms = [
             add("Sum", block, rank)[0] if len(positions) > 1 else block
             for positions, block in self._blocks(group, lanes)
         ]
         others = [part for part in group.parts if not self._is_stacked(part)]
-        products = [p.value for p in others if isinstance(p.value, Numeric) and p.value.matrix]
-        terms += [_tensor_of(part) for part in others if part.value not in products]
+        products = [p for p in others if isinstance(p.value, Numeric) and p.value.matrix]
+        terms = [shaped(term, rank, (width,)) for term in terms]
+        terms += [_in_shape(p.operand, rank, (width,)) for p in others if p not in products]
         if products:
             terms.append(self._product(products, width, lanes))
-        terms = [shaped(term, rank, (width,)) for term in terms]
         total = terms[0] if len(terms) == 1 else add("AddN", terms)[0]
         return add("BiasAdd", total, list(group.bias))[0] if group.bias else total
 
-    def _product(self, factors: Sequence[Numeric], width: int, lanes: Lanes) -> Tensor:
+    def _product(self, products: Sequence[Part], width: int, lanes: Lanes) -> Tensor:
         """The sum of each input's product, as one product."""
-        factors = sorted(factors, key=lambda factor: self._rank(factor.tensor))
-        if len(factors) > 1 and all(len(factor.matrix) == width for factor in factors):
-            inputs = lanes.stack([factor.tensor for factor in factors])
+        products = sorted(products, key=lambda part: self._rank(_tensor_of(part)))
+        matrices = [part.value.matrix for part in products if isinstance(part.value, Numeric)]
+        if len(products) > 1 and all(len(matrix) == width for matrix in matrices):
+            inputs = lanes.stack([_tensor_of(part) for part in products])
         else:
-            parts = [shaped(f.tensor, 1, (len(f.matrix) // width,)) for f in factors]
-            inputs = parts[0] if len(parts) == 1 else self._graph.add("ConcatV2", parts, 1)[0]
-        matrix = np.concatenate([factor.matrix for factor in factors]).reshape(-1, width)
+            factors = [unviewed(part.operand).node.inputs[0] for part in products]
+            inputs = factors[0] if len(factors) == 1 else self._graph.add("ConcatV2", factors, 1)[0]
+        matrix = np.concatenate(matrices).reshape(-1, width)
         return self._graph.add("MatMul", inputs, self._graph.const(matrix, tf.float32))[0]
 
     def _blocks(self, group: Group, lanes: Lanes) -> Iterator[_Piece]:
@@ -120,7 +126,13 @@ class Joiner:
 
 
 def _tensor_of(part: Part) -> Tensor:
-    return part.value.tensor if isinstance(part.value, Numeric) else part.value.result
+    return cast(Tensor, part.value.tensor if isinstance(part.value, Numeric) else part.value.result)
+
+
+def _in_shape(tensor: Tensor, batch_rank: int, tail: tuple[int, ...]) -> Tensor:
+    """A reshape would hide that a request gave `tensor` another shape than the declared one."""
+    fits = (tensor.shape or ())[batch_rank:] == tail
+    return tensor if fits else shaped(checked(tensor), batch_rank, tail)
 
 
 def _consecutive(numbers: Sequence[int]) -> list[list[int]]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from opweld.plans.columns import expressions as ex
+from opweld.plans.columns.column import Group
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Tensor
-from opweld.tf.passes.columns import expressions as ex
-from opweld.tf.passes.columns.lowering import cast, shaped
+from opweld.tf.passes.columns.stock import Inputs, cast, checked
 
 _LOGICAL = {"Minimum": "LogicalAnd", "Maximum": "LogicalOr"}
 
@@ -23,10 +24,8 @@ def form_of(expression: ex.Expression) -> Hashable:
     match expression:
         case ex.Literal(value):
             return ex.Literal, isinstance(value, bytes)
-        case ex.Feature(tensor):
-            return ex.Feature, tensor.dtype
-        case ex.Truncated(_, dtype):
-            return ex.Truncated, dtype
+        case ex.Feature(_, dtype) | ex.Truncated(_, dtype):
+            return type(expression).__name__, dtype
         case ex.Buckets(tensor, boundaries):
             return ex.Buckets, tensor.dtype, boundaries
         case ex.Decimal(number):
@@ -41,8 +40,9 @@ def form_of(expression: ex.Expression) -> Hashable:
 
 
 class Lanes:
-    def __init__(self, graph: Graph, batch_rank: int) -> None:
-        self._graph, self._batch_rank = graph, batch_rank
+    def __init__(self, group: Group) -> None:
+        self._graph: Graph = group.result.node.graph
+        self._batch, self.inputs = group.result.shape[: group.batch_rank], Inputs(group)
         self._computed: dict[tuple[ex.Expression, ...], Tensor] = {}
 
     def numbers(self, lanes: Sequence[ex.Expression]) -> Tensor:
@@ -53,12 +53,14 @@ class Lanes:
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """Tensors with one element for each row, side by side."""
-        rank = self._batch_rank
+        add, rank = self._graph.add, len(self._batch)
         if len(tensors) == 1:
-            return shaped(tensors[0], rank, ())
-        if 2 * sum(tensor.rank == rank for tensor in tensors) > len(tensors):
-            return self._graph.add("Pack", [shaped(t, rank, ()) for t in tensors], axis=rank)[0]
-        return self._graph.add("ConcatV2", [shaped(t, rank, (1,)) for t in tensors], rank)[0]
+            return checked(self.inputs.vectors(tensors)[0], self._batch)
+        if all(t.rank == rank + 1 and not self.inputs.is_reshaped(t) for t in tensors):
+            stacked = add("ConcatV2", tensors, rank)[0]
+        else:
+            stacked = add("Pack", self.inputs.vectors(tensors), axis=rank)[0]
+        return checked(stacked, (*self._batch, len(tensors)))
 
     def constant(self, values: Sequence[Any], dtype: tf.DType = tf.int64) -> Tensor:
         return self._graph.const(values[0] if len(set(values)) == 1 else list(values), dtype)
@@ -80,7 +82,7 @@ class Lanes:
             case ex.Feature():
                 return self.stack([lane.tensor for lane in lanes])
             case ex.Truncated(_, dtype):
-                return cast(self.stack([lane.tensor for lane in lanes]), dtype)
+                return cast(self.stack([lane.tensor for lane in lanes]), tf.as_dtype(dtype))
             case ex.Buckets(_, boundaries):
                 stacked = self.stack([lane.tensor for lane in lanes])
                 return add("Bucketize", stacked, boundaries=list(boundaries))[0]
@@ -108,7 +110,7 @@ class Lanes:
         # The bucket op takes one count. This is the whole unsigned hash that it would divide.
         octets = add("Fingerprint", add("Reshape", text, [-1])[0], b"farmhash64")[0]
         hashes = add("Bitcast", octets, type=tf.uint64)[0]
-        shape = [-1, len(lanes)] if self._batch_rank == 1 else add("Shape", text)[0]
+        shape = [-1, len(lanes)] if len(self._batch) == 1 else add("Shape", text)[0]
         remainders = add("FloorMod", add("Reshape", hashes, shape)[0], buckets)[0]
         return add("Bitcast", remainders, type=tf.int64)[0]
 

@@ -11,13 +11,13 @@ from itertools import groupby
 
 import tensorflow as tf
 
+from opweld.plans.columns.column import Column, Dense, OneHot, Table
+from opweld.plans.columns.pieces import tensors_in
 from opweld.tf.graph.nodes import Tensor
-from opweld.tf.passes.columns import expressions as ex
-from opweld.tf.passes.columns.column import Column, Dense, OneHot, Table
 from opweld.tf.passes.columns.extents import static_size
-from opweld.tf.passes.columns.lowering import id_range, shaped
 from opweld.tf.passes.columns.portable.lanes import Lanes, form_of
 from opweld.tf.passes.columns.portable.stores import Place, Stores
+from opweld.tf.passes.columns.stock import id_range, shaped
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ def fits(column: Column, batch_rank: int) -> bool:
     entries = column.entries
     if not isinstance(entries.layout, Dense) or column.batch_rank != batch_rank or entries.masked:
         return False
-    sources = ex.tensors_in((entries.ids, entries.conditions))
+    if isinstance(column.table, OneHot) and column.table.refuses_negative:
+        return False
+    sources = tensors_in((entries.ids, entries.conditions))
     is_single = all(t.dims and static_size(t.dims[batch_rank:]) == 1 for t in sources)
     gives_zeros = column.empty_value == 0 or not entries.conditions
     return is_single and gives_zeros and not entries.weights and not column.trimmed

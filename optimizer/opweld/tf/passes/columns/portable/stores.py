@@ -14,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from opweld.plans.columns.column import Column, OneHot, Table
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.weights import LARGEST_CONSTANT_BYTES, add_variable
-from opweld.tf.passes.columns.column import Column, OneHot, Table
-from opweld.tf.passes.columns.native import Tables
+from opweld.tf.passes.columns.lowering import Tables
+from opweld.tf.passes.columns.rows import weights_of
 
 # A store is put together in memory, and is then copied once more as it is saved.
 LARGEST_STORE_BYTES = 512 << 20
@@ -49,18 +50,18 @@ def can_hold(table: Table | OneHot, still_read: Collection[Tensor]) -> bool:
         return True
     count = len(table.shards)
     dealt = [len(range(at, table.rows, count)) for at in range(count)]
-    if table.strategy == "mod" and dealt != [shard.shape[0] for shard in table.shards]:
+    if table.strategy == "mod" and dealt != [shard.rows for shard in table.shards]:
         return False
     return not is_derived(table) or _may_copy(table, still_read)
 
 
 def _may_copy(table: Table, still_read: Collection[Tensor]) -> bool:
-    is_shared = any(shard.source in still_read for shard in table.shards)
+    is_shared = any(shard.tensor in still_read for shard in table.shards)
     return not is_shared or _bytes(table) <= LARGEST_CONSTANT_BYTES
 
 
 def _bytes(table: Table) -> int:
-    return sum(shard.nbytes for shard in table.shards)
+    return sum(weight.nbytes for weight in weights_of(table))
 
 
 class Stores:
@@ -90,7 +91,7 @@ class Stores:
             if is_derived(table):
                 self._alone[table] = Place(self._add_store([table], [0, table.rows]))
             else:
-                self._alone[table] = Place(self._reader.tensor_of(table.shards[0]))
+                self._alone[table] = Place(self._reader.tensor_of(weights_of(table)[0]))
         return self._alone[table]
 
     def _add_store(self, tables: Sequence[Table], offsets: Sequence[int]) -> Tensor:
@@ -117,7 +118,7 @@ def _assemble(tables: Sequence[Table], offsets: Sequence[int]) -> NDArray[np.flo
     store = np.zeros((offsets[-1], tables[0].width), np.float32)
     for table, offset in zip(tables, offsets, strict=False):
         rows, start = store[offset : offset + table.rows], 0
-        for at, shard in enumerate(table.shards):
+        for at, shard in enumerate(weights_of(table)):
             end = start + shard.shape[0]
             own = rows[at :: len(table.shards)] if table.strategy == "mod" else rows[start:end]
             own[:] = shard.load().reshape(own.shape)

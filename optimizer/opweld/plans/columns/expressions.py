@@ -1,6 +1,6 @@
 """What a column computes from each value of a feature: its id, and whether to keep it.
 
-    Apply("Select", (Apply("Equal", (text, Literal(b""))), Literal(0), Hash(text, 100)))
+    Apply("Select", (Apply("Equal", (text, Word(b""))), Literal(0), Hash(text, 100)))
 
 Every number is an int64, and a flag is 0 or 1. Equal expressions are equal values, so a lowering
 can compute each once. No expression fails on any value.
@@ -9,99 +9,117 @@ can compute each once. No expression fails on any value.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
+from numpy.typing import NDArray
 
-from opweld.tf.graph.nodes import Tensor
+from opweld.plans.columns.pieces import NOTE, Operand, Step
 
 
 @dataclass(frozen=True)
-class Literal:
+class Literal(Step):
     value: int | bytes
 
 
 @dataclass(frozen=True)
-class Feature:
-    """The elements of a tensor, in order. Its shape does not matter."""
-
-    tensor: Tensor
+class Word(Literal):
+    value: bytes
 
 
 @dataclass(frozen=True)
-class Truncated:
-    """Floats cast to `dtype`."""
+class Feature(Step):
+    """The elements of a tensor. `dtype` is NumPy's name, or "string"."""
 
-    tensor: Tensor
-    dtype: tf.DType
+    tensor: Operand
+    dtype: str
 
 
 @dataclass(frozen=True)
-class Buckets:
-    tensor: Tensor
+class Truncated(Step):
+    """Floats cast to "int32" or "int64"."""
+
+    tensor: Operand
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Buckets(Step):
+    tensor: Operand
     boundaries: tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Decimal:
+class Decimal(Step):
     """An integer as text."""
 
-    number: Expression
+    number: Operand
 
 
 @dataclass(frozen=True)
-class Hash:
-    """`StringToHashBucketFast`, or with a key, `StringToHashBucketStrong`."""
+class Hash(Step):
+    """FarmHash's fingerprint, or with a key, SipHash; modulo `buckets`."""
 
-    text: Expression
+    text: Operand
     buckets: int
     key: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """Tables with the same contents share one of these."""
+    """Tables with the same contents share one. If the keys are `words`, `keys` are their sizes."""
 
-    ids: dict[Any, int]
+    keys: NDArray[np.int64]
+    ids: NDArray[np.int64]
+    words: bytes | None = None
+
+    @staticmethod
+    def of(keys: Sequence[Any], ids: Sequence[int], are_words: bool) -> Vocabulary:
+        numbers = np.array(list(map(len, keys)) if are_words else keys, np.int64)
+        return Vocabulary(numbers, np.array(ids, np.int64), b"".join(keys) if are_words else None)
 
     @cached_property
     def extremes(self) -> tuple[int, ...]:
-        return (min(self.ids.values()), max(self.ids.values())) if self.ids else ()
+        return (int(self.ids.min()), int(self.ids.max())) if self.ids.size else ()
 
 
 @dataclass(frozen=True)
-class Find:
-    key: Expression
+class Find(Step):
+    key: Operand
     vocabulary: Vocabulary
     default: int
-    # For a lowering that keeps TensorFlow's own table.
-    handle: Tensor = field(compare=False)
+    # For a lowering that keeps the framework's own table.
+    handle: Any = field(default=None, compare=False, metadata=NOTE)
 
 
 @dataclass(frozen=True)
-class Spread:
+class Spread(Step):
     """`ids + stride * position`, for the positions in rows of `width`."""
 
-    ids: Expression
+    ids: Operand
     width: int
     stride: int
 
 
 @dataclass(frozen=True)
-class Apply:
-    """An op of `OPERATORS`, `Select`, or `Int32`, which wraps around as a cast does."""
+class Apply(Step):
+    """An op of `OPERATORS`, `Select`, or `Int32`, which wraps around as a cast does.
+
+    Text can only be compared, and with a `Word` that comes last.
+    """
 
     op: str
-    operands: tuple[Expression, ...]
+    operands: tuple[Operand, ...]
 
 
 @dataclass(frozen=True)
-class CrossHash:
+class CrossHash(Step):
     """The hash of each combination of a `Cross` layout."""
 
+    cross: Operand
     buckets: int
 
 
@@ -126,33 +144,18 @@ _INT32, _INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
 TRUE = Literal(1)
 
 
-def walk(value: object) -> Iterator[object]:
-    """`value`, and all that it is made of, down to tensors."""
-    yield value
-    if isinstance(value, tuple):
-        for item in value:
-            yield from walk(item)
-    elif is_dataclass(value) and not isinstance(value, Tensor):
-        for part in fields(value):
-            yield from walk(getattr(value, part.name)) if part.compare else ()
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    return list(dict.fromkeys(part for part in walk(value) if isinstance(part, Tensor)))
-
-
 def bounds(expression: Expression) -> tuple[int, int]:
     """The lowest and the highest value that it can have."""
     match expression:
         case Literal(int(value)):
             return value, value
-        case Feature(tensor) if tensor.dtype != tf.int64:
-            return (0, 1) if tensor.dtype == tf.bool else _INT32
-        case Truncated(_, dtype) if dtype == tf.int32:
+        case Feature(_, "bool"):
+            return 0, 1
+        case Feature(_, "int32") | Truncated(_, "int32"):
             return _INT32
         case Buckets(_, boundaries):
             return 0, len(boundaries)
-        case Hash(_, buckets) | CrossHash(buckets):
+        case Hash(_, buckets) | CrossHash(_, buckets):
             return 0, buckets - 1
         case Find(_, vocabulary, default):
             ids = [default, *vocabulary.extremes]
