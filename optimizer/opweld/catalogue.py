@@ -77,6 +77,19 @@ _PASSES: tuple[Pass, ...] = (
         tensorflow="siblings",
         family="siblings",
     ),
+    # ONNX layers
+    Pass(
+        "fold_batch_norm",
+        "Fold each batch normalization into the product beside it.",
+        onnx="batch_norm",
+        family="batch_norm",
+    ),
+    Pass(
+        "narrow_sequences",
+        "Where a model reads one step of each sequence, compute that step alone.",
+        onnx="narrowing",
+        family="narrowing",
+    ),
     # Loops
     Pass(
         "fuse_gru",
@@ -91,6 +104,18 @@ _PASSES: tuple[Pass, ...] = (
         tensorflow="columns",
         targets=("native", "portable"),
         family="columns",
+    ),
+    Pass(
+        "replace_bags",
+        "Replace each EmbeddingBag loop with stock ops that handle all bags at once.",
+        onnx="bags",
+        family="bags",
+    ),
+    Pass(
+        "merge_features",
+        "Merge the small gathers, slices and casts of an ONNX model's features into a few.",
+        onnx="features",
+        family="features",
     ),
     # Kunpeng ops
     *(

@@ -11,6 +11,7 @@ import onnxruntime
 from opweld.backend import Source
 from opweld.catalogue import CATALOGUE
 from opweld.config import Config
+from opweld.kernels.build import build
 from opweld.onnx import backend
 
 
@@ -90,3 +91,61 @@ def ops_after(text, name="canonicalize", requests=None, **versions):
     result, ops = rewritten(original, name)
     assert_same(original, result, requests)
     return ops
+
+
+def with_weights(proto, seed=0, **shapes):
+    """Adds random float32 initializers. An array stands for itself."""
+    random = np.random.default_rng(seed)
+    for name, shape in shapes.items():
+        if not isinstance(shape, np.ndarray):
+            shape = (random.normal(size=shape) / np.sqrt(shape[-1])).astype(np.float32)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(shape, name))
+    return proto
+
+
+def served(model, threads=1):
+    """As a server loads it: with the runtime's own rewrites, and our library if it needs that."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if any(entry.domain == "ai.opweld" for entry in model.opset_import):
+        options.register_custom_ops_library(str(build("onnx")))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def answer(running, feeds):
+    """The outputs, or None if the request is refused."""
+    try:
+        return running.run(None, feeds)
+    except Exception:
+        return None
+
+
+class Optimized:
+    """A model after clean-up and the named passes."""
+
+    def __init__(self, original, *names, target="native", **settings):
+        model = load(original)
+        CATALOGUE["canonicalize"].apply(model, target)
+        contexts = [CATALOGUE[name].apply(model, target, **settings) for name in names]
+        with tempfile.TemporaryDirectory() as folder:
+            self.proto = onnx.load(model.save(Path(folder)).path)
+        self.original, self.ops = original, Counter(model.op_counts())
+        self.rewrites = sum((context.rewrites for context in contexts), Counter())
+        self.sites = [site for context in contexts for site in context.sites]
+        self.reasons = " ".join(miss.reason for context in contexts for miss in context.misses)
+        self.notes = " ".join(note for context in contexts for note in context.notes)
+
+    def agrees_on(self, requests):
+        """Both models answer each request alike or refuse it. Returns how many were answered."""
+        assert list(self.proto.graph.input) == list(self.original.graph.input)
+        assert list(self.proto.graph.output) == list(self.original.graph.output)
+        before, after, answered = served(self.original), served(self.proto), 0
+        for feeds in requests:
+            want, got = answer(before, feeds), answer(after, feeds)
+            assert (want is None) == (got is None), feeds
+            answered += want is not None
+            for wanted, found in zip(want or (), got or (), strict=True):
+                np.testing.assert_allclose(
+                    found, wanted, 1e-4, 1e-5, err_msg=str(feeds), strict=True
+                )
+        return answered

@@ -9,6 +9,8 @@ import onnxruntime
 from opweld.backend import Source
 from opweld.config import Config
 from opweld.errors import ConfigError, unknown
+from opweld.kernels.build import build
+from opweld.onnx.io.libraries import defining, for_onnx_runtime, needs_kernels
 from opweld.onnx.io.loading import read_model
 from opweld.onnx.io.signature import SIGNATURE
 from opweld.onnx.model import OnnxModel
@@ -27,13 +29,15 @@ def load(
     for name in config.signatures or ():
         if name != SIGNATURE:
             raise ConfigError(unknown("signature", name, [SIGNATURE]))
-    model = read_model(source.path, limits or Limits())
-    unused = {"tags": config.tags, "outputs": config.outputs, "op libraries": op_libraries}
+    libraries = for_onnx_runtime(op_libraries)
+    model = read_model(source.path, limits or Limits(), libraries)
     model.notes += [
         f"The {setting} given were ignored: they apply to TensorFlow models only."
-        for setting, value in unused.items()
+        for setting, value in {"tags": config.tags, "outputs": config.outputs}.items()
         if value
     ]
+    if op_libraries and not libraries:
+        model.notes.append("No op library was loaded: none of them defines RegisterCustomOps.")
     return model
 
 
@@ -42,11 +46,15 @@ def sampler(model: OnnxModel) -> OnnxSampler:
 
 
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> OnnxRuntime:
-    return OnnxRuntime(source.path, config.threads)
+    libraries = for_onnx_runtime(op_libraries)
+    # Never the copy beside the model, which whoever uploaded it could have replaced.
+    if needs_kernels(source.path):
+        libraries.append(build("onnx"))
+    return OnnxRuntime(source.path, config.threads, libraries)
 
 
 def needed_libraries(op_libraries: Sequence[Path], ops: Collection[str]) -> list[Path]:
-    return []
+    return defining(op_libraries, ops)
 
 
 def versions() -> dict[str, str]:

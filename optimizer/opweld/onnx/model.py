@@ -10,6 +10,7 @@ from typing import Self
 import onnx_ir as ir
 
 from opweld.backend import Signature, Source
+from opweld.kernels.libraries import install
 from opweld.onnx.graph import nodes, purity
 from opweld.onnx.io.map_types import MapTypes
 from opweld.onnx.io.saving import checker_complaint, write_model
@@ -24,6 +25,7 @@ class OnnxModel:
     had_external_data: bool
     maps: MapTypes
     notes: list[str]
+    passes_checker: bool
 
     @property
     def format(self) -> Format:
@@ -65,7 +67,9 @@ class OnnxModel:
 
     def save(self, folder: Path) -> Source:
         path = write_model(self.ir_model, folder, self.had_external_data, self.maps)
-        if complaint := checker_complaint(path):
+        if any(op.startswith(f"{nodes.OWN_DOMAIN}::") for op in self.op_counts()):
+            install("onnx", folder)
+        if complaint := self.passes_checker and checker_complaint(path):
             # The model passed when it was loaded, so the pipeline should look for a pass at fault.
             raise ValueError(f"it does not pass onnx.checker: {complaint}")
         return Source("onnx", path)

@@ -1,5 +1,6 @@
 """What is proven about a value, and the shape arithmetic that ONNX's own inference lacks."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,22 @@ from opweld.plans.sizes import Dim, Dims, Symbolic, Symbols, product, quotient, 
 # Longer integer vectors are data, not shapes.
 MAX_CONTENTS = 64
 INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+BROADCASTING = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or"),
+    *("Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+}
+
+
+class Sizes(Symbols):
+    def __init__(self) -> None:
+        super().__init__()
+        self._operands: dict[Dim, frozenset[Dim]] = {}
+
+    def broadcast(self, sizes: frozenset[Dim]) -> Dim:
+        """The same size in whatever order, and however often, these are broadcast together."""
+        operands = frozenset().union(*(self._operands.get(size, {size}) for size in sizes))
+        self._operands[self[operands]] = operands
+        return self[operands]
 
 
 @dataclass(frozen=True)
@@ -66,7 +83,10 @@ class Span:
 
     def covers(self, size: Dim | None) -> bool:
         from_start = self.start == 0 or _at_least(product([-1, self.start]), size)
-        return self.step == 1 and from_start and _at_least(self.end, size)
+        return from_start and self.reaches_end(size)
+
+    def reaches_end(self, size: Dim | None) -> bool:
+        return self.step == 1 and _at_least(self.end, size)
 
 
 def _at_least(bound: Dim, size: Dim | None) -> bool:
@@ -93,7 +113,14 @@ def slice_spans(node: ir.Node, inputs: Facts) -> list[Span] | None:
     return spans if len(spans) == len(starts) else None
 
 
-def refine(node: ir.Node, inputs: Facts, result: Fact, symbols: Symbols) -> Fact:
+def axes_of(node: ir.Node, inputs: Facts) -> tuple[int, ...] | None:
+    """Those of a reduction, `Squeeze` or `Unsqueeze`: an attribute, or in later opsets an input."""
+    if "axes" in node.attributes:
+        return tuple(node.attributes.get_ints("axes") or ())
+    return inputs[1].integers if len(inputs) > 1 and inputs[1] else None
+
+
+def refine(node: ir.Node, inputs: Facts, result: Fact, symbols: Sizes) -> Fact:
     """Adds to what ONNX inferred about a node's first output."""
     if not inputs or (first := inputs[0]) is None:
         return result
@@ -117,13 +144,18 @@ def _is_representable(entry: Dim, dtype: ir.DataType) -> bool:
     return -bound <= entry < bound
 
 
-def _output_dims(node: ir.Node, first: Fact, inputs: Facts, symbols: Symbols) -> Dims | None:
+def _output_dims(node: ir.Node, first: Fact, inputs: Facts, symbols: Sizes) -> Dims | None:
     target = inputs[1].contents if len(inputs) > 1 and inputs[1] else None
     match standard_op(node):
         case "Reshape" if target is not None and first.dims is not None:
             return _reshaped(first.dims, target, node.attributes.get_int("allowzero", 0), symbols)
         case "Expand" if target is not None and first.dims is not None:
             return _broadcast(first.dims, target, symbols)
+        case "MatMul" if (shapes := _all_dims(inputs)) and min(map(len, shapes)) > 1:
+            left, right = shapes
+            return (*_broadcast(left[:-2], right[:-2], symbols), left[-2], right[-1])
+        case op if op in BROADCASTING and "axis" not in node.attributes and _all_dims(inputs):
+            return functools.reduce(lambda a, b: _broadcast(a, b, symbols), _all_dims(inputs))
         case "ConstantOfShape":
             return first.contents
         case "Slice" if first.dims is not None and (spans := slice_spans(node, inputs)):
@@ -134,7 +166,12 @@ def _output_dims(node: ir.Node, first: Fact, inputs: Facts, symbols: Symbols) ->
     return None
 
 
-def _reshaped(source: Dims, target: Dims, allow_zero: int, symbols: Symbols) -> Dims:
+def _all_dims(inputs: Facts) -> list[Dims]:
+    known = [fact.dims for fact in inputs if fact and fact.dims is not None]
+    return known if len(known) == len(inputs) else []
+
+
+def _reshaped(source: Dims, target: Dims, allow_zero: int, symbols: Sizes) -> Dims:
     total = product(source)
     dims = list(target)
     for axis, (have, want) in enumerate(zip(source, target, strict=False)):
@@ -158,16 +195,16 @@ def _only_open_dim(want: Symbolic, target: Dims, total: Dim) -> bool:
     return open_dims == [want] and vanishes_with(total, want)
 
 
-def _broadcast(left: Dims, right: Dims, symbols: Symbols) -> Dims:
+def _broadcast(left: Dims, right: Dims, symbols: Sizes) -> Dims:
     dims: list[Dim] = []
     for pair in itertools.zip_longest(reversed(left), reversed(right), fillvalue=1):
         sizes = frozenset(pair) - {1} or frozenset(pair)
         fixed = [size for size in sizes if isinstance(size, int) or len(sizes) == 1]
-        dims.append(fixed[0] if fixed else symbols["broadcast", sizes])
+        dims.append(fixed[0] if fixed else symbols.broadcast(sizes))
     return tuple(reversed(dims))
 
 
-def _sliced(source: Dims, spans: list[Span], symbols: Symbols) -> Dims | None:
+def _sliced(source: Dims, spans: list[Span], symbols: Sizes) -> Dims | None:
     dims = list(source)
     for span in spans:
         if not -len(dims) <= span.axis < len(dims):
@@ -194,6 +231,8 @@ def _contents(node: ir.Node, first: Fact, inputs: Facts) -> Dims | None:
     match op:
         case "Identity" | "Cast" | "Squeeze" | "Unsqueeze" | "Reshape":
             return data
+        case "ReduceProd":
+            return (product(data),)
         case "Concat" if len(known) == len(inputs):
             return tuple(entry for part in known for entry in part)
         case "Gather" if len(known) == 2 and (indices := numbers(known[1])) is not None:

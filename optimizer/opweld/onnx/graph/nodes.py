@@ -6,7 +6,7 @@ a node's inputs, so nodes are dropped without updating it.
 
 import copy
 import graphlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 # Until this IR version every initializer had to be listed as an input, and none could be fed.
 FIRST_IR_WITH_DEFAULTS = 4
+OWN_DOMAIN = "ai.opweld"
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -55,6 +56,44 @@ def functions_callees_first(model: ir.Model) -> list[ir.Function]:
 def standard_op(node: ir.Node) -> str | None:
     """The op type, if it is one of ONNX's own and not a namesake from another domain."""
     return node.op_type if node.domain == "" else None
+
+
+def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The value's producer, if that is one of these standard ops with all attributes known."""
+    node = None if value is None else value.producer()
+    return node if node and standard_op(node) in ops and not has_open_attributes(node) else None
+
+
+def sources(node: ir.Node) -> Iterator[ir.Node]:
+    """The nodes of its own graph that a node reads from, its bodies included."""
+    inner = (graph for body in subgraphs(node) for graph in nested_graphs(body))
+    for reader in (node, *(each for graph in inner for each in graph)):
+        for value in reader.inputs:
+            if value is not None and (source := value.producer()) and source.graph is node.graph:
+                yield source
+
+
+def sort(graph: ir.Graph) -> None:
+    """Moves each node that is read too early to just before its first reader."""
+    order: dict[ir.Node, None] = {}
+    for last in graph:
+        path = {last: sources(last)}
+        while path:
+            node = next(reversed(path))
+            source = next((s for s in path[node] if s not in order), None)
+            if source is None:
+                order[path.popitem()[0]] = None
+            elif path.setdefault(source, pending := sources(source)) is not pending:
+                raise ValueError(f"a rewrite made a cycle through {source.op_type}")
+    graph.extend(order)
+
+
+def stages(graph: ir.Graph, marked: Container[ir.Node]) -> dict[ir.Node, int]:
+    """The most marked nodes on a path to each node. Marked nodes of one stage are independent."""
+    found: dict[ir.Node, int] = {}
+    for node in graph:
+        found[node] = max((found[s] + (s in marked) for s in sources(node)), default=0)
+    return found
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:

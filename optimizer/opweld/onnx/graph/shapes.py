@@ -1,29 +1,31 @@
 """Proves the shapes of values, starting from those of the model's inputs.
 
-Shapes noted on other values are often stale, so none is believed. ONNX infers each node in turn,
-with our symbols passed through it as named dimensions, and `facts.refine` adds shape arithmetic.
+Shapes noted on other values are often stale, so none is believed. Nor are the names of dimensions,
+which ONNX Runtime does not enforce: two sizes are equal only if a request fails when they are not.
+ONNX infers each node in turn, with our symbols passed through it as named dimensions, and
+`facts.refine` adds shape arithmetic.
 """
 
-import re
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
 
-from opweld.onnx.graph.facts import MAX_CONTENTS, Fact, Facts, fact_of_tensor, join, refine
+from opweld.onnx.graph.facts import MAX_CONTENTS, Fact, Facts, Sizes, fact_of_tensor, join, refine
 from opweld.onnx.graph.nodes import (
+    OWN_DOMAIN,
     constant_tensor,
     functions_callees_first,
     has_open_attributes,
+    made_by,
     standard_op,
     subgraphs,
 )
 from opweld.onnx.graph.purity import schema_of
-from opweld.plans.sizes import Dim, Symbols, new_size
+from opweld.plans.sizes import Dim, Symbolic, new_size, product
 
-# What exporters write for "any size". Two of these need not be equal.
-_ANONYMOUS = re.compile(r"[\W\d]*|none|null|unk|unknown|dynamic|any", re.IGNORECASE)
 # Each level of loops multiplies the work of proving that carried shapes stay the same.
 _MAX_RETRIED_DEPTH = 3
 
@@ -31,11 +33,14 @@ _MAX_RETRIED_DEPTH = 3
 class Shapes:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._symbols = Symbols()
+        self._symbols = Sizes()
         self._facts: dict[ir.Value | None, Fact] = {}
         self._calls: dict[ir.Function, list[list[Fact]]] = defaultdict(list)
         self._loop_depth = 0
-        self._walk(model.graph, [self._declared(v) for v in model.graph.inputs], model.graph)
+        self._equal: dict[Dim, Dim] = {}
+        declared = [_declared(value) for value in model.graph.inputs]
+        self._free = {d for fact in declared for d in fact.dims or () if not isinstance(d, int)}
+        self._walk(model.graph, declared, model.graph)
         # A function's body is left with what holds in all of its calls.
         for function in reversed(functions_callees_first(model)):
             columns = zip(*self._calls[function], strict=False)
@@ -44,12 +49,22 @@ class Shapes:
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if (fact := self._facts.get(value)) is not None:
-            return fact
+            return self._with_equal_sizes(fact)
         tensor = constant_tensor(value)
         return Fact() if tensor is None else fact_of_tensor(tensor)
 
     def dims(self, value: ir.Value | None) -> tuple[Dim, ...] | None:
         return self[value].dims
+
+    def is_stale(self, value: ir.Value | None) -> bool:
+        """Whether the model notes a fixed size where a request is free to choose another.
+
+        ONNX Runtime believes such a note wherever it rewrites by shapes.
+        """
+        pairs = zip((value and value.shape) or (), self.dims(value) or (), strict=False)
+        return any(
+            isinstance(noted, int) and noted >= 0 and dim in self._free for noted, dim in pairs
+        )
 
     def of_inputs(self, node: ir.Node) -> Facts:
         return [None if value is None else self[value] for value in node.inputs]
@@ -67,25 +82,35 @@ class Shapes:
                 fact = Fact(value.dtype, fact.dims)
             self._facts[value] = fact
 
-    def _declared(self, value: ir.Value) -> Fact:
-        if not isinstance(value.type, ir.TensorType):
-            return Fact()
-        if value.shape is None:
-            return Fact(value.dtype)
-        return Fact(value.dtype, tuple(self._declared_dim(dim) for dim in value.shape))
+    def _equate(self, concat: ir.Node) -> None:
+        """The main graph always runs, and `Concat` fails unless its other axes agree."""
+        shapes = [dims for value in concat.inputs if (dims := self.dims(value))]
+        for axis, sizes in enumerate(zip(*shapes, strict=False)):
+            if concat.attributes.get_int("axis") not in (axis, axis - len(shapes[0])):
+                free = list(dict.fromkeys(self._same(size) for size in sizes if size in self._free))
+                self._equal.update(dict.fromkeys(free[1:], free[0]) if free else {})
 
-    def _declared_dim(self, dim: int | ir.SymbolicDim) -> Dim:
+    def _same(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
-            return dim if dim >= 0 else new_size()
-        if dim.value is None or _ANONYMOUS.fullmatch(dim.value):
-            return new_size()
-        return self._symbols[dim.value]
+            return dim
+        parts = (Symbolic((unknown,)) for unknown in dim.unknowns)
+        return product(
+            [dim.factor, *(self._same(self._equal[p]) if p in self._equal else p for p in parts)]
+        )
+
+    def _with_equal_sizes(self, fact: Fact) -> Fact:
+        if not self._equal:
+            return fact
+        dims, contents = (d and tuple(map(self._same, d)) for d in (fact.dims, fact.contents))
+        return Fact(fact.dtype, dims, contents)
 
     def _walk(self, graph: ir.Graph, arguments: Sequence[Fact], root: ir.Graph) -> list[Fact]:
         for index, value in enumerate(graph.inputs):
             self._facts[value] = arguments[index] if index < len(arguments) else Fact()
         for node in graph:
             self.infer(node, root)
+            if graph is self._model.graph and standard_op(node) == "Concat":
+                self._equate(node)
         return [self[value] for value in graph.outputs]
 
     def _outputs(self, node: ir.Node, root: ir.Graph) -> list[Fact]:
@@ -101,12 +126,34 @@ class Shapes:
             return self._loop(bodies[0], inputs[2:], root)
         for body in bodies:
             self._walk(body, _scan_arguments(node, inputs, root), root)
+        if node.domain == OWN_DOMAIN:
+            return _recorded(node, inputs)
         if bodies or has_open_attributes(node):
             return []
+        if node.op_type in ("Shape", "Size") and self.is_stale(node.inputs[0]):
+            return self._ask_onnx(node, root)
+        if standard_op(node) == "ConcatFromSequence":
+            return self._joined(node)
         if (tensor := constant_tensor(node.outputs[0] if node.outputs else None)) is not None:
             return [fact_of_tensor(tensor)]
         facts = self._ask_onnx(node, root)
         return [refine(node, self.of_inputs(node), f, self._symbols) for f in facts[:1]] + facts[1:]
+
+    def _joined(self, node: ir.Node) -> list[Fact]:
+        """Of the sequences that stack tensors, or collect a loop's rows."""
+        axis, stacks = (node.attributes.get_int(name, 0) or 0 for name in ("axis", "new_axis"))
+        if (made := made_by(node.inputs[0], "SequenceConstruct")) and stacks and axis >= 0:
+            dtype, dims = self[made.inputs[0]].dtype, self.dims(made.inputs[0])
+            return [Fact(dtype, dims and (*dims[:axis], len(made.inputs), *dims[axis:]))]
+        loop = made_by(node.inputs[0], "Loop")
+        if loop and not axis and not stacks and node.inputs[0] is not None:
+            index = loop.outputs.index(node.inputs[0])
+            body = subgraphs(loop)[0]
+            insert = made_by(body.outputs[1 + index], "SequenceInsert")
+            if insert and insert.inputs[0] is body.inputs[2 + index]:
+                row = self[insert.inputs[1]]
+                return [Fact(row.dtype, row.dims and (new_size(), *row.dims[1:]))]
+        return []
 
     def _either(self, *facts: Fact) -> Fact:
         return join(facts, lambda _: new_size())
@@ -171,6 +218,27 @@ class Shapes:
             for dim in kind.tensor_type.shape.dim
         )
         return Fact(dtype, dims)
+
+
+def _declared(value: ir.Value) -> Fact:
+    if not isinstance(value.type, ir.TensorType):
+        return Fact()
+    if value.shape is None:
+        return Fact(value.dtype)
+    dims = (dim if isinstance(dim, int) and dim >= 0 else new_size() for dim in value.shape)
+    return Fact(value.dtype, tuple(dims))
+
+
+def _recorded(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
+    """What `fused.add_plan` noted of the node's results."""
+
+    def dim(size: int | list[int] | None) -> Dim:
+        if isinstance(size, list):
+            return next(iter((inputs[size[0]].dims or ())[size[1] :]), new_size())
+        return new_size() if size is None else size
+
+    shapes = json.loads(node.attributes.get_string("sizes") or "[]")
+    return [Fact(ir.DataType.FLOAT, sizes and tuple(map(dim, sizes))) for sizes in shapes]
 
 
 def _type_proto(fact: Fact, names: dict[Dim, str]) -> onnx.TypeProto:

@@ -2,11 +2,12 @@
 
 import graphlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from google.protobuf.message import DecodeError
 
 from opweld.errors import ModelError
@@ -22,13 +23,14 @@ from opweld.onnx.io import external_data, map_types
 from opweld.onnx.io.saving import checker_complaint
 from opweld.onnx.io.signature import read_signature
 from opweld.onnx.model import OnnxModel
+from opweld.onnx.runtime import open_session, session_options
 from opweld.plans.sizes import Dims
 from opweld.sources import Limits
 
 
-def read_model(path: Path, limits: Limits) -> OnnxModel:
+def read_model(path: Path, limits: Limits, libraries: Sequence[Path] = ()) -> OnnxModel:
     try:
-        return _read(path, limits)
+        return _read(path, limits, libraries)
     except graphlib.CycleError:
         raise ModelError(f"the functions of {path.name} call each other in a circle") from None
     except (DecodeError, ir.serde.SerdeError, ValueError, TypeError, KeyError) as error:
@@ -38,7 +40,7 @@ def read_model(path: Path, limits: Limits) -> OnnxModel:
         raise ModelError(f"{path.name} is not a valid ONNX model: {cause}") from None
 
 
-def _read(path: Path, limits: Limits) -> OnnxModel:
+def _read(path: Path, limits: Limits, libraries: Sequence[Path]) -> OnnxModel:
     limits.check("graph_bytes", path.stat().st_size, repr(path.name))
     folder = path.absolute().parent
     proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -51,19 +53,44 @@ def _read(path: Path, limits: Limits) -> OnnxModel:
     _check_expansion(model, limits)
 
     notes = ["The training information was dropped."] if proto.training_info else []
+    remaining = None
     if complaint := _complaint(proto):
         _repair(model)
         proto = ir.serde.serialize_model(model)
         map_types.put_back(proto.graph, maps)
         if remaining := _complaint(proto):
-            raise ModelError(f"{path.name} does not pass onnx.checker: {remaining}")
+            _require_loadable(path, libraries, remaining)
         notes.append(
-            "The order of nodes and the declared shapes were mended, because the original does "
-            f"not pass onnx.checker: {complaint}"
+            f"Like the original, the result may not pass onnx.checker: {remaining}"
+            if remaining
+            else "The order of nodes and the declared shapes were mended, because the original "
+            f"does not pass onnx.checker: {complaint}"
         )
     for root in root_graphs(model):
         _make_names_unique(root)
-    return OnnxModel(model, read_signature(proto), had_external_data, maps, notes)
+    notes += _stale_shapes(model)
+    return OnnxModel(model, read_signature(proto), had_external_data, maps, notes, not remaining)
+
+
+def _require_loadable(path: Path, libraries: Sequence[Path], complaint: str) -> None:
+    """The runtime knows ops that the checker does not, and writes them into the models it saves."""
+    options = session_options(1, libraries)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        open_session(str(path), options)
+    except ModelError as error:
+        raise ModelError(f"{path.name} does not pass onnx.checker: {complaint}. {error}") from None
+
+
+def _stale_shapes(model: ir.Model) -> list[str]:
+    shapes = Shapes(model)
+    stale = (value for node in model.graph for value in node.outputs if shapes.is_stale(value))
+    return [
+        f"{value.name!r} is declared as {value.shape}, though the inputs allow other sizes. ONNX "
+        "Runtime may refuse those, for the original and the result alike. To serve them, export "
+        "the model again with dynamic axes."
+        for value in itertools.islice(stale, 1)
+    ]
 
 
 def _check_contents(proto: onnx.ModelProto) -> None:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import EncodeError
 
 from opweld.onnx.graph.nodes import nested_graphs, root_graphs
 from opweld.onnx.io.map_types import MapTypes, put_back
+from opweld.sources.limits import PROTOBUF_BYTES, graph_too_large
 
 # A protobuf ends at 2 GiB. The rest of that is left for the graph.
 MAX_INLINE_BYTES = 2**31 - 2**27
@@ -20,6 +22,18 @@ _ALIGNMENT = 65536
 def write_model(model: ir.Model, folder: Path, external_data: bool, maps: MapTypes) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "model.onnx"
+    try:
+        _save(model, path, external_data)
+    except EncodeError:
+        raise graph_too_large("the rewritten graph") from None
+    if maps:
+        proto = onnx.load(path, load_external_data=False)
+        put_back(proto.graph, maps)
+        path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def _save(model: ir.Model, path: Path, external_data: bool) -> None:
     if external_data or sum(tensor.nbytes for tensor in _tensors(model)) > MAX_INLINE_BYTES:
         ir.save(
             model,
@@ -31,11 +45,8 @@ def write_model(model: ir.Model, folder: Path, external_data: bool, maps: MapTyp
         )
     else:
         ir.save(model, path)
-    if maps:
-        proto = onnx.load(path, load_external_data=False)
-        put_back(proto.graph, maps)
-        path.write_bytes(proto.SerializeToString())
-    return path
+    if path.stat().st_size >= PROTOBUF_BYTES:
+        raise graph_too_large("the rewritten graph")
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

@@ -2,13 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
-from opweld.onnx.graph.facts import slice_spans
-from opweld.onnx.graph.nodes import array_of, constant_tensor, operand, standard_op, subgraphs
+from opweld.onnx.graph.bags import Bag, loop_of, read_bag
+from opweld.onnx.graph.facts import numbers, slice_spans
+from opweld.onnx.graph.nodes import (
+    array_of,
+    constant_tensor,
+    made_by,
+    operand,
+    standard_op,
+    subgraphs,
+)
+from opweld.onnx.graph.rewriting import MissError
 from opweld.onnx.graph.shapes import Shapes
+from opweld.onnx.graph.views import field_of
 from opweld.plans.sizes import Dim, Dims, Symbolic, product
 
 # These hand on elements of their first input, or of any input, unchanged in value.
@@ -22,9 +34,18 @@ _INDEX_ALONG_AXIS = {"Gather", "GatherElements", "Scatter", "ScatterElements"}
 _RECURRENT = {"RNN", "GRU", "LSTM"}
 _KEY_ATTRIBUTES = ("keys_strings", "cats_strings", "pool_strings", "keys_int64s", "cats_int64s")
 
-# The inputs whose elements a value holds, or the symbolic dimensions up to which it counts, each
+_SIZE_OPERANDS = {
+    *(("Range", 0), ("Range", 1), ("ConstantOfShape", 0), ("Expand", 1), ("Tile", 1)),
+    *(("OneHot", 1), ("Pad", 1), ("Loop", 0), ("Resize", 2), ("Resize", 3)),
+}
+_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_MOST_THRESHOLDS = 64
+
+# An input's name, and some columns of it if it is a matrix that the model takes apart.
+Part = tuple[str, tuple[int, ...] | None]
+# The parts whose elements a value holds, or the symbolic dimensions up to which it counts, each
 # with the most that was added to them.
-_Origins = dict[str | Symbolic, int]
+_Origins = dict[Part | Symbolic, int]
 
 
 @dataclass
@@ -34,6 +55,21 @@ class Range:
     limit: int | None = None
     keys: list[int | str] = field(default_factory=list)
     is_length: bool = False
+    # Ids may be this one where a sequence has ended.
+    padding: int | None = None
+    thresholds: list[float] = field(default_factory=list)
+    zeros: list[float] = field(default_factory=list)
+    is_size: bool = False
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """An input that cuts the input `ids` into bags."""
+
+    ids: str
+    # Whether it ends with the number of ids, or holds the bags' lengths instead.
+    closed: bool
+    are_lengths: bool
 
 
 class Ranges:
@@ -41,12 +77,17 @@ class Ranges:
         self._model = model
         self._shapes = Shapes(model)
         self._origins: dict[ir.Value | None, _Origins] = {}
-        self._ranges: dict[str | Dim, Range] = defaultdict(Range)
+        self._ranges: dict[Part | Dim, Range] = defaultdict(Range)
         self._required: dict[Dim, int] = {}
-        self._walk(model.graph, [{str(value.name): 0} for value in model.graph.inputs])
+        self.offsets: dict[str, Offsets] = {}
+        # Inputs that have an element for each of another's.
+        self.as_long_as: dict[str, str] = {}
+        self._walk(model.graph, [{(str(value.name), None): 0} for value in model.graph.inputs])
 
-    def of_values(self, name: str) -> Range:
-        return self._ranges[name]
+    def of_values(self, name: str) -> dict[tuple[int, ...] | None, Range]:
+        """Of the whole input, under None, and then of some of its columns."""
+        parts = {p[1]: r for p, r in self._ranges.items() if isinstance(p, tuple) and p[0] == name}
+        return {None: Range(), **parts}
 
     def of_size(self, value: ir.Value, axis: int) -> tuple[int | None, int | None]:
         """The least and the most that an input's symbolic dimension can be, where known."""
@@ -70,6 +111,8 @@ class Ranges:
         if bodies := subgraphs(node):
             results = [self._walk(body, inputs)[op == "Loop" :] for body in bodies]
             return [_merge(list(column)) for column in zip(*results, strict=False)]
+        if op in ("Slice", "Split", "Gather") and (columns := self._columns(node)):
+            return columns
         if op in _MOVE_FIRST or node.op_type == "ArrayFeatureExtractor":
             return inputs[:1] * len(node.outputs)
         if op == "Range" and isinstance(
@@ -80,8 +123,17 @@ class Ranges:
             return [_merge(inputs)]
         if op in ("Add", "Sub"):
             added = self._largest(node.inputs[1]) + self._largest(node.inputs[0])
-            shift = added if op == "Add" else 0
+            shift = added if op == "Add" else -self._largest(node.inputs[1])
             return [{name: offset + shift for name, offset in _merge(inputs).items()}]
+        return []
+
+    def _columns(self, node: ir.Node) -> list[_Origins]:
+        """Of each output, if the node cuts them from an input that is a matrix."""
+        with suppress(MissError):
+            fields = [field_of(self._shapes, value) for value in node.outputs]
+            source = fields[0].source
+            if source in self._model.graph.inputs and len(self._dims(source)) == 2:
+                return [{(str(source.name), None if f.is_whole else f.columns): 0} for f in fields]
         return []
 
     def _largest(self, value: ir.Value | None) -> int:
@@ -94,6 +146,12 @@ class Ranges:
         for indices, size in self._lookups(node):
             for name, offset in self._origins.get(indices, {}).items():
                 self._restrict(name, size - offset)
+                # As in `x[length - 1]`.
+                self._ranges[name].is_length |= offset == -1
+        self._record_constants(node)
+        if loop := loop_of(node):
+            with suppress(MissError):
+                self._record_bag(read_bag(node, loop, self._shapes))
         for dim, other in self._matched_dims(node):
             if isinstance(dim, Symbolic) and isinstance(other, int) and other:
                 self._required[dim] = other
@@ -107,9 +165,55 @@ class Ranges:
             for name in self._origins.get(operand(node, 4), {}):
                 self._ranges[name].is_length = True
 
-    def _restrict(self, origin: str | Dim, limit: int) -> None:
+    def _restrict(self, origin: Part | Dim, limit: int) -> None:
         found = self._ranges[origin]
         found.limit = max(min(limit, found.limit or limit), 1)
+
+    def _record_constants(self, node: ir.Node) -> None:
+        """Notes what values are compared with, what cancels them, and whether they are sizes."""
+        op = standard_op(node)
+        for position, value in enumerate(node.inputs):
+            other = self._numbers(operand(node, 1 - position) if position < 2 else None)
+            for found in (self._ranges[origin] for origin in self._origins.get(value, {})):
+                found.is_size |= (op, position) in _SIZE_OPERANDS
+                if op in ("Add", "Sub"):
+                    found.zeros += [-n if op == "Add" else n for n in other[:1]]
+                elif op in _COMPARISONS and len(other) > 2 and other == list(range(len(other))):
+                    # As in `arange(steps) < length`.
+                    found.is_length, found.limit = True, min(len(other) + 1, found.limit or 1 << 30)
+                elif op in _COMPARISONS:
+                    found.thresholds += other[:_MOST_THRESHOLDS]
+                    if len(other) == 1 and float(other[0]).is_integer():
+                        found.padding = int(other[0])
+
+    def _numbers(self, value: ir.Value | None) -> list[float]:
+        """The distinct elements of a small constant, perhaps repeated for each example."""
+        while node := made_by(value, "Cast", "Expand", "Tile", "Unsqueeze", "Reshape"):
+            value = node.inputs[0]
+        if made_by(value, "Range") and (count := numbers(self._shapes.dims(value))):
+            return list(range(min(count[0], 2**16)))
+        tensor = constant_tensor(value)
+        if tensor is None or tensor.size > 2**16 or tensor.dtype == ir.DataType.STRING:
+            return []
+        return list(np.unique(array_of(tensor).astype(np.float64)).tolist())
+
+    def _record_bag(self, bag: Bag) -> None:
+        ids = self._input_behind(bag.ids)[0]
+        for origin in self._origins.get(bag.ids, {}):
+            self._ranges[origin].padding = bag.padding
+        if ids and (weights := self._input_behind(bag.weights)[0]):
+            self.as_long_as[weights] = ids
+        offsets, ops = self._input_behind(bag.offsets)
+        if ids and offsets and offsets != ids:
+            self.offsets[offsets] = Offsets(ids, bag.closed, are_lengths="CumSum" in ops)
+
+    def _input_behind(self, value: ir.Value | None) -> tuple[str | None, set[str]]:
+        """The input that a vector is made of, and the ops in between."""
+        ops = set()
+        while node := made_by(value, *_MOVE_FIRST, "Concat", "CumSum", "ScatterElements"):
+            ops.add(node.op_type)
+            value = next((v for v in node.inputs if v and constant_tensor(v) is None), None)
+        return value.name if value and value in self._model.graph.inputs else None, ops
 
     def _record_slice(self, node: ir.Node) -> None:
         """Such as the first `length` rows of a table of positions."""
@@ -164,5 +268,5 @@ class Ranges:
 def _merge(origins: list[_Origins]) -> _Origins:
     merged: _Origins = {}
     for name, offset in (entry for part in origins for entry in part.items()):
-        merged[name] = max(offset, merged.get(name, 0))
+        merged[name] = max(offset, merged.get(name, offset))
     return merged

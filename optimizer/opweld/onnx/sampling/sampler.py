@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,16 @@ from numpy.typing import NDArray
 from opweld.backend import Arrays, Hints, Sample, TensorSpec
 from opweld.errors import LimitError
 from opweld.onnx.model import OnnxModel
-from opweld.onnx.sampling.ranges import Range, Ranges
+from opweld.onnx.sampling.drawing import Drawing
+from opweld.onnx.sampling.ranges import Ranges
 
 MAX_ELEMENTS = 2**26
 # Batch size, size of the other symbols, and how much each further symbol adds to that. Unequal
 # sizes expose mixed-up axes; equal ones suit models that need them equal without saying so.
 _CHECKS = ((1, 1, 0), (2, 3, 2), (3, 3, 0), (5, 8, 0), (1, 32, 0), (4, 7, 2), (2, 64, 0), (7, 2, 0))
 _TYPICAL_LENGTH = 16
+_TYPICAL_BAG = 3
 _TYPICAL_IMAGE_SIDE = 64
-_WORDS = (b"a", b"b", b"the quick fox", b"", "é".encode(), b"1")
 
 
 class OnnxSampler:
@@ -30,9 +32,15 @@ class OnnxSampler:
         self._values = {str(value.name): value for value in model.ir_model.graph.inputs}
         self._ranges = Ranges(model.ir_model)
         self._axes = {name: _axes(self._values[name], spec) for name, spec in self._specs.items()}
+        for weights, ids in self._ranges.as_long_as.items():
+            if len(self._axes[weights]) == len(self._axes[ids]):
+                self._axes[weights] = self._axes[ids]
         symbols = [s for axes in self._axes.values() for s in axes if isinstance(s, str)]
         self._symbols = list(dict.fromkeys(symbols))
-        self._batches = _batch_symbols(self._axes)
+        cuts = self._ranges.offsets
+        bags = {symbol for name in cuts for symbol in self._axes[name]}
+        self._entries = {s for cut in cuts.values() for s in self._axes[cut.ids]} - bags
+        self._batches = _batch_symbols(self._axes) - self._entries
 
     def checks(self, signature: str) -> list[Sample]:
         samples = []
@@ -46,7 +54,7 @@ class OnnxSampler:
         return samples
 
     def hints(self, signature: str) -> dict[str, Hints]:
-        return {name: Hints(rows=self._ranges.of_values(name).limit) for name in self._specs}
+        return {name: self._hints(name) for name in self._specs}
 
     def typical(self, signature: str, batch: int) -> Arrays:
         is_image = any(len(axes) == 4 and axes[1::2].count(3) for axes in self._axes.values())
@@ -56,11 +64,37 @@ class OnnxSampler:
             raise LimitError(f"a request would hold {count} values; the limit is {MAX_ELEMENTS}")
         return self._feeds(names, sizes, seed=0, varied=False)
 
+    def _hints(self, name: str) -> Hints:
+        parts = self._ranges.of_values(name)
+
+        def spread(columns: tuple[int, ...] | None, number: float) -> NDArray[Any]:
+            """Other columns get a number that is valid as an id and as a length."""
+            if columns is None:
+                return np.array(number)
+            return np.where(np.isin(np.arange(int(self._axes[name][1])), columns), number, 1)
+
+        return Hints(
+            thresholds=[spread(c, n) for c, found in parts.items() for n in found.thresholds],
+            zeros=[spread(c, n) for c, found in parts.items() for n in found.zeros],
+            rows=min((found.limit for found in parts.values() if found.limit), default=None),
+            is_key=bool(parts[None].keys),
+            is_size=any(found.is_size for found in parts.values()),
+        )
+
     def _sizes(self, batch: int, length: int, spread: int) -> dict[str, int]:
         others = [symbol for symbol in self._symbols if symbol not in self._batches]
         batches = [symbol for symbol in self._symbols if symbol in self._batches]
         sizes = {symbol: batch + spread * (index % 4) for index, symbol in enumerate(batches)}
         sizes |= {symbol: length + spread * (index % 4) for index, symbol in enumerate(others)}
+        sizes |= {s: batch * _TYPICAL_BAG + spread for s in others if s in self._entries}
+        for name, cut in self._ranges.offsets.items():
+            users = sum(
+                self._axes[name][0] in axes
+                for n, axes in self._axes.items()
+                if n not in self._ranges.offsets
+            )
+            if isinstance(own := self._axes[name][0], str) and not users:
+                sizes[own] = batch + (cut.closed and not cut.are_lengths)
         for name, axes in self._axes.items():
             for axis, symbol in enumerate(axes):
                 if isinstance(symbol, str):
@@ -81,20 +115,32 @@ class OnnxSampler:
         return sum(math.prod(self._shape(name, sizes)) for name in names)
 
     def _feeds(self, names: list[str], sizes: Mapping[str, int], seed: int, varied: bool) -> Arrays:
-        random = np.random.default_rng(seed)
-        shortest = min(sizes.values(), default=1)
+        drawing = Drawing(seed, varied, shortest=min(sizes.values(), default=1))
         feeds = {}
         for name in names:
-            spec, default = self._specs[name], self._values[name].const_value
+            default = self._values[name].const_value
             if default is not None and not default.dtype.is_floating_point():
                 # Other numbers would rarely be valid as a shape or as axes.
                 feeds[name] = _default_array(default)
             else:
-                shape = self._shape(name, sizes)
-                feeds[name] = _draw(
-                    random, spec, shape, self._ranges.of_values(name), shortest, varied
-                )
+                feeds[name] = self._draw(name, sizes, drawing)
         return feeds
+
+    def _draw(self, name: str, sizes: Mapping[str, int], drawing: Drawing) -> NDArray[Any]:
+        shape, dtype = self._shape(name, sizes), self._specs[name].dtype
+        if (cut := self._ranges.offsets.get(name)) and len(shape) == 1:
+            return drawing.offsets(cut, shape[0], math.prod(self._shape(cut.ids, sizes))).astype(
+                dtype
+            )
+        (_, whole), *parts = self._ranges.of_values(name).items()
+        values = drawing.values(dtype, shape, whole)
+        # The narrowest range goes last, since columns may be in several parts.
+        for columns, found in sorted(parts, key=lambda part: -(part[1].limit or 2**63)):
+            if found.limit or found.keys or found.is_length:
+                limits = [limit for limit in (found.limit, whole.limit) if limit]
+                allowed = replace(found, limit=min(limits, default=None))
+                values[:, columns] = drawing.values(dtype, (shape[0], len(columns or ())), allowed)
+        return values
 
 
 def _axes(value: ir.Value, spec: TensorSpec) -> list[int | str]:
@@ -119,35 +165,3 @@ def _batch_symbols(axes: Mapping[str, list[int | str]]) -> set[str]:
 
 def _default_array(default: ir.TensorProtocol) -> NDArray[Any]:
     return np.array(default.numpy(), object if default.dtype == ir.DataType.STRING else None)
-
-
-def _draw(
-    random: np.random.Generator,
-    spec: TensorSpec,
-    shape: tuple[int, ...],
-    allowed: Range,
-    shortest: int,
-    varied: bool,
-) -> NDArray[Any]:
-    if spec.dtype == "string":
-        words = [key.encode() for key in allowed.keys if isinstance(key, str)]
-        pool = np.array([*words, *_WORDS] if varied or not words else words, object)
-        return np.asarray(pool[random.integers(len(pool), size=shape)], object)
-    dtype = np.dtype(spec.dtype)
-    values: Any
-    if keys := [key for key in allowed.keys if isinstance(key, int)]:
-        values = random.choice(keys, shape)
-    elif allowed.limit is not None:
-        limit = min(allowed.limit, np.iinfo(dtype).max if dtype.kind in "iu" else 2**11)
-        values = random.integers(limit, size=shape)
-    elif allowed.is_length:
-        values = random.integers(1, shortest + 1, shape)
-    elif dtype.kind == "b":
-        values = random.integers(2, size=shape) if varied else np.ones(shape)
-    elif dtype.kind in "iu":
-        # Ones are valid as a mask, a length, a count and a divisor.
-        top = 128 if dtype.itemsize == 1 else random.choice([2, 2, 5])
-        values = random.integers(top, size=shape) if varied else np.ones(shape)
-    else:
-        values = random.standard_normal(shape) if varied else random.uniform(0.05, 1, shape)
-    return np.asarray(values).astype(dtype)

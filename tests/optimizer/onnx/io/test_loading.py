@@ -1,8 +1,11 @@
 import onnx
+import onnxruntime
 import pytest
 
+import opweld
 from opweld.errors import ConfigError, LimitError, ModelError
 from opweld.onnx.io.loading import read_model
+from opweld.onnx.io.saving import checker_complaint
 from opweld.sources import Limits
 from tests.support.onnx_graphs import load, load_path, parse, rewritten, session, write
 
@@ -130,3 +133,24 @@ def test_rewriting_a_copy_leaves_the_model_alone():
     copy = model.copy()
     copy.prune()
     assert (copy.op_counts(), model.op_counts()) == ({"Relu": 1}, {"Neg": 1, "Relu": 1})
+
+
+def test_a_model_that_only_the_runtime_accepts(tmp_path):
+    text = """g (float[N,2] x) => (float[N,2] y) <float[2] scale = {1, 2}, float one = {1}>
+        { m = Mul(x, one) y = SimplifiedLayerNormalization(m, scale) }"""
+    report = opweld.optimize(write(parse(text), tmp_path), tmp_path / "out", {"benchmark": False})
+    assert report.ops_after == {"SimplifiedLayerNormalization": 1}
+    assert report.verification.status == "equal"
+
+
+def test_a_model_that_the_runtime_saved(tmp_path):
+    text = """g (float[N,2] x) => (float[N,2] y) <float two = {2}, float tiny = {1e-5},
+            float[2] scale = {1, 2}> {
+        m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) s = Pow(c, two) v = ReduceMean<axes = [-1]>(s)
+        e = Add(v, tiny) d = Sqrt(e) n = Div(c, d) t = Mul(n, scale) y = Add(t, scale) }"""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.optimized_model_filepath = 4, str(tmp_path / "saved.onnx")
+    onnxruntime.InferenceSession(parse(text, opset=13).SerializeToString(), options)
+    assert checker_complaint(tmp_path / "saved.onnx")
+    report = opweld.optimize(tmp_path / "saved.onnx", tmp_path / "out", {"benchmark": False})
+    assert report.verification.status == "equal"

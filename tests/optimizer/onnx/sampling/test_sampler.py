@@ -7,7 +7,9 @@ from opweld.backend import RejectedError, Source
 from opweld.config import Config
 from opweld.errors import ModelError
 from opweld.onnx import backend
-from tests.support.onnx_graphs import load_path, parse, write
+from tests.support.onnx_bags import SPELLINGS, Spelling, bag_model
+from tests.support.onnx_features import SIZES, one_matrix
+from tests.support.onnx_graphs import answer, load, load_path, parse, served, write
 
 NAME = "serving_default"
 TABLE = "float[5] w = {1, 2, 3, 4, 5}"
@@ -111,3 +113,61 @@ def test_a_profile_counts_the_kernels_of_one_request(serve):
 def test_an_op_with_no_kernel_is_named(serve):
     with pytest.raises(ModelError, match="Foo"):
         serve("g (float x) => (float y) { y = a.Foo(x) }")
+
+
+@pytest.mark.parametrize("spelling", [s for s in SPELLINGS if s.mode == "sum"], ids=str)
+def test_bags_get_offsets_that_cover_their_ids(spelling):
+    model = bag_model(spelling)
+    sampler, running = backend.sampler(load(model)), served(model)
+    for feeds in (sample.feeds for sample in sampler.checks(NAME)):
+        assert answer(running, feeds)
+    feeds = sampler.typical(NAME, 128)
+    assert len(running.run(None, feeds)[0]) == 128
+    assert set(feeds["ids_0"].flat) == set(range(9))
+    if spelling.form != "matrix":
+        ends = [] if spelling.form == "closed" else [len(feeds["ids_0"])]
+        lengths = np.diff([*feeds["offsets_0"], *ends])
+        assert (lengths.min(), lengths.sum()) == (0, len(feeds["ids_0"]))
+        assert lengths.max() > 3
+
+
+def test_each_column_of_a_matrix_fills_its_own_table():
+    x = backend.sampler(load(one_matrix())).typical(NAME, 256)["x"]
+    assert [set(column) for column in x.T[:5]] == [set(range(rows)) for rows in SIZES]
+    assert (x[:, 5:] % 1).all()
+
+
+def test_sequences_are_padded_from_their_length_on(serve):
+    sampler, _ = serve(f"""g (int64[B,6] ids, int64[B] length) => (float[B,1] y, bool[B,6] mask)
+        <{TABLE}, int64 zero = {{0}}, int64 one = {{1}}, int64[2] column = {{-1, 1}}> {{
+        mask = Equal(ids, zero) e = Gather(w, ids) last = Sub(length, one)
+        c = Reshape(last, column) y = GatherElements<axis = 1>(e, c) }}""")
+    feeds = sampler.typical(NAME, 128)
+    assert set(feeds["length"]) == set(range(1, 7))
+    ended = np.arange(6) >= feeds["length"][:, None]
+    assert not feeds["ids"][ended].any()
+    assert feeds["ids"][~ended].mean() > 1
+
+
+def test_hints_name_thresholds_tables_and_sizes(serve):
+    sampler, _ = serve(f"""g (float[N] x, int64[N] i, int64[1] n)
+        => (bool[N] a, float[N] b, float[?] c) <{TABLE}, float t = {{2.5}}>
+        {{ a = Less(x, t) b = Gather(w, i) c = ConstantOfShape(n) }}""")
+    hints = sampler.hints(NAME)
+    assert (hints["x"].thresholds, hints["i"].rows, hints["n"].is_size) == ([2.5], 5, True)
+
+
+def test_bfloat16_goes_in_and_comes_out(serve):
+    sampler, runtime = serve("""g (bfloat16[N,2] x) => (bfloat16[N,2] y, float[N,2] z)
+        { f = Cast<to = 1>(x) z = Neg(f) y = Cast<to = 16>(z) }""")
+    for feeds in (sample.feeds for sample in sampler.checks(NAME)):
+        np.testing.assert_array_equal(runtime.run(NAME, feeds)["y"], -feeds["x"], strict=True)
+    assert runtime.profile(NAME, feeds)
+
+
+def test_a_profile_counts_each_turn_of_a_loop_and_its_time_once(tmp_path):
+    path = write(bag_model(Spelling()), tmp_path)
+    feeds = backend.sampler(load_path(path)).typical(NAME, 200)
+    profile = backend.serve(Source("onnx", path), Config()).profile(NAME, feeds)
+    assert {entry.op: entry.count for entry in profile}["ReduceSum"] == 200
+    assert all(entry.count == sum(node.runs for node in entry.nodes) for entry in profile)

@@ -71,6 +71,8 @@ class FoldConstants(Rule):
             return
         if standard_op(node) == "Constant":
             self._turn_into_initializer(node)
+        elif standard_op(node) == "If":
+            self._take_branch(node)
         elif arrays := self._from_shapes(node) or self._evaluate(node):
             if editor.claim(node, "constants folded"):
                 pairs = zip(arrays, node.outputs, strict=True)
@@ -87,6 +89,14 @@ class FoldConstants(Rule):
             and self.editor.claim(node, "Constant nodes turned into initializers")
         ):
             self.editor.replace(node, [self.editor.add_constant(tensor, node, node.outputs[0])])
+
+    def _take_branch(self, node: ir.Node) -> None:
+        condition = constant_tensor(node.inputs[0])
+        if condition is None or condition.size != 1:
+            return
+        if self.editor.claim(node, "constant conditions resolved"):
+            side = "then" if condition.numpy().item() else "else"
+            self.editor.inline(node, node.attributes[f"{side}_branch"].as_graph())
 
     def _from_shapes(self, node: ir.Node) -> list[NDArray[Any]] | None:
         """Such as a `Gather` of a fixed dimension from a partly symbolic `Shape`."""

@@ -2,11 +2,13 @@
 
 import onnx_ir as ir
 
+from opweld.onnx.graph.building import Builder
 from opweld.onnx.graph.facts import slice_spans
 from opweld.onnx.graph.nodes import (
     array_of,
     constant_tensor,
     has_open_attributes,
+    made_by,
     operand,
     standard_op,
 )
@@ -26,6 +28,7 @@ _NEUTRAL = {
 }
 # All zeros stay all zeros through these, and all ones all ones.
 _KEEP_FILL = {"Identity", "Cast", "CastLike", "Expand", "Tile", "Reshape", "Squeeze", "Unsqueeze"}
+_MERGED_VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 # Before it, an attribute could align operands at another axis than the last.
 _FIRST_OPSET_WITH_NUMPY_BROADCASTING = 7
 
@@ -42,14 +45,35 @@ class RemoveIdentities(Rule):
     def rewrite(self, node: ir.Node) -> None:
         if has_open_attributes(node):
             return
+        shapes = self.editor.shapes
+        # The runtime computes a chain of float16 ops in float32, and rounds only where it ends.
+        if shapes[node.outputs[0]].dtype == ir.DataType.FLOAT16 and standard_op(node) != "Identity":
+            return
         source = self._neutral_source(node) if node.op_type in _NEUTRAL else self._unmoved(node)
         if source is None:
             self._record_fill(node)
+            return
+        is_view = made_by(node.outputs[0], *_MERGED_VIEWS)
+        if is_view and shapes.is_stale(node.outputs[0]) and self._follows_stale_shape(node):
             return
         is_needed = standard_op(node) == "Identity" and node.outputs[0].is_graph_output()
         can_go = not is_needed or self.editor.can_become_output(source, node.graph)
         if can_go and self.editor.claim(node, "identities removed"):
             self.editor.replace(node, [source])
+
+    def _follows_stale_shape(self, view: ir.Node) -> bool:
+        """The runtime makes one `Reshape` of several, to the shape that is noted on the last.
+
+        That refuses other sizes. Merges them in the same way, or says that `view` has to stay.
+        """
+        editor, noted = self.editor, view.outputs[0].shape or ()
+        target = [size if isinstance(size, int) else -1 for size in noted]
+        first = made_by(view.inputs[0], *_MERGED_VIEWS)
+        if first and len(editor.readers(view.inputs[0])) == 1 and target.count(-1) < 2:
+            if editor.claim(view, "identities removed"):
+                editor.replace(view, [Builder(editor, view).Reshape(first.inputs[0], target)])
+            return True
+        return any(r and r.op_type in _MERGED_VIEWS for r in editor.readers(view.outputs[0]))
 
     def _neutral_source(self, node: ir.Node) -> ir.Value | None:
         """x + 0, x * 1 and the like, unless the constant's shape makes the result grow."""
@@ -81,7 +105,7 @@ class RemoveIdentities(Rule):
                 return order is not None and list(order) == list(range(len(order)))
             case "Reshape" | "Expand":
                 same = source.dims is not None and source.dims == shapes.dims(node.outputs[0])
-                return same or _targets_own_shape(node)
+                return same or (_targets_own_shape(node) and not shapes.is_stale(node.inputs[0]))
             case "Slice":
                 spans = slice_spans(node, shapes.of_inputs(node))
                 sizes = dict(enumerate(source.dims or ()))

@@ -102,3 +102,12 @@ def test_old_models_gain_no_inputs(opset):
     result, ops = rewritten(original)
     assert (result.ir_version, ops["Sqrt"]) == (3, opset == 8)
     assert_same(original, result)
+
+
+@pytest.mark.parametrize(("width", "left"), [(1, "Add"), (2, "Neg")])
+def test_a_condition_on_fixed_sizes_is_resolved(width, left):
+    text = f"""g (float[N,{width}] x) => (float[N,{width}] y) <int64[1] one = {{1}}> {{
+        s = Shape<start = 1>(x) p = Equal(s, one)
+        y = If(p) <then_branch = a () => (float[N,?] r) <float k = {{3}}> {{ r = Add(x, k) }},
+                   else_branch = b () => (float[N,?] q) {{ q = Neg(x) }}> }}"""
+    assert ops_after(text) == {left: 1}

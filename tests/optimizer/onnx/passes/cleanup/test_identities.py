@@ -98,10 +98,9 @@ def test_stale_annotations_prove_nothing():
     assert ops_after(text, requests=[{"x": np.ones(1, np.float32)}]) == {"Relu": 1, "Mul": 1}
 
 
-@pytest.mark.parametrize("symbol", ["?", "None", "-1"])
-def test_placeholder_names_do_not_make_dimensions_equal(symbol):
+@pytest.mark.parametrize("symbol", ["batch", "?", "None", "-1"])
+def test_names_do_not_make_dimensions_equal(symbol):
     proto = parse("g (float[N] x, float[N] z) => (float[M] y) { s = Shape(z) y = Expand(x, s) }")
-    assert rewritten(proto)[1] == {"Identity": 1}
     for info in proto.graph.input:
         info.type.tensor_type.shape.dim[0].dim_param = symbol
     assert rewritten(proto)[1] == {"Shape": 1, "Expand": 1}
