@@ -89,7 +89,8 @@ def _bad_numbers(array: NDArray[Any], hints: Hints) -> _Variants:
     for edit in edits:
         changed = array.copy()
         try:
-            changed.put(list(edit), np.array(list(edit.values()), array.dtype))
-        except OverflowError:
+            with np.errstate(over="raise"):
+                changed.put(list(edit), np.array(list(edit.values()), array.dtype))
+        except ArithmeticError:
             continue
         yield f"holding {' and '.join(map(str, dict.fromkeys(edit.values())))}", changed
