@@ -38,7 +38,7 @@ class Spelling:
     def inputs(self):
         shape = "[B,5]" if self.form == "matrix" else "[N]"
         given = [f"int64{shape} ids", *[f"float{shape} weights"] * self.weighted]
-        return given + ["int64[B] offsets"] * (self.form != "matrix")
+        return given + ["int64[b] offsets"] * (self.form != "matrix")
 
     def nodes(self):
         """From the inputs and `table` to `pooled`."""
