@@ -3,19 +3,16 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from opweld.errors import ModelError, OutputError
 from opweld.sources import archives, folders, formats, hub_cache
 from opweld.sources.limits import Limits
-
-if TYPE_CHECKING:
-    from opweld.backend import Source
+from opweld.sources.source import Source
 
 __all__ = ["Limits", "locate"]
 
 
-def locate(path: Path, scratch: Path, limits: Limits | None = None) -> "Source":
+def locate(path: Path, scratch: Path, limits: Limits | None = None) -> Source:
     """The model that `path` is or holds. Archives are unpacked under `scratch`."""
     limits = limits or Limits()
     try:
@@ -26,7 +23,7 @@ def locate(path: Path, scratch: Path, limits: Limits | None = None) -> "Source":
         raise ModelError(f"cannot read {str(error.filename or path)!r}: {error.strerror}") from None
 
 
-def _locate(path: Path, scratch: Path, limits: Limits) -> "Source":
+def _locate(path: Path, scratch: Path, limits: Limits) -> Source:
     label = repr(path.name or str(path))
     if not path.exists():
         raise ModelError(f"{str(path)!r} does not exist")
@@ -50,10 +47,7 @@ def _graph_in(folder: Path, limits: Limits, label: str) -> tuple[Path, str]:
     return graph, repr(str(graph.relative_to(folder)))
 
 
-def _source(graph: Path, scratch: Path, limits: Limits, label: str) -> "Source":
-    # Imported here so that the client, which packs and unpacks, needs no NumPy.
-    from opweld.backend import Source
-
+def _source(graph: Path, scratch: Path, limits: Limits, label: str) -> Source:
     kind = formats.kind_of(graph)
     if kind is None:
         what = formats.describe(graph) or (

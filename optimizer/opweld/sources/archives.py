@@ -5,6 +5,7 @@ written through one.
 """
 
 import errno
+import gzip
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
@@ -28,7 +29,7 @@ _MOST_GROWTH = 200
 _HEADER_BYTES_PER_FILE = 4096
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _DISK_ERRORS = (*FULL_DISK, errno.EROFS, errno.EACCES)
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError)
 # What the standard library raises on a header that makes no sense.
 _NONSENSE = (ValueError, NotImplementedError, RecursionError, OverflowError, IndexError)
 
@@ -45,13 +46,25 @@ def is_litter(name: str) -> bool:
 
 def unpack(archive: Path, folder: Path, limits: Limits) -> None:
     """Unpacks a zip, a tar (compressed or not) or one compressed file into an empty `folder`."""
-    destination = _Destination(folder.resolve(), limits, archive.stat().st_size)
-    try:
+    with _filling(folder, limits, archive.stat().st_size) as destination:
         if formats.head(archive, 4).startswith(_ZIP):
             _unpack_zip(archive, destination)
         else:
             with compression.expanded(archive) as stream:
                 _unpack_stream(stream, destination)
+
+
+def unpack_arriving(tar_gz: IO[bytes], size: int, folder: Path, limits: Limits) -> None:
+    """Unpacks a tar.gz of `size` bytes that can be read only once."""
+    with _filling(folder, limits, size) as destination, gzip.GzipFile(fileobj=tar_gz) as stream:
+        _unpack_tar(cast(IO[bytes], stream), destination)
+
+
+@contextmanager
+def _filling(folder: Path, limits: Limits, packed_bytes: int) -> Iterator["_Destination"]:
+    destination = _Destination(folder.resolve(), limits, packed_bytes)
+    try:
+        yield destination
         destination.make_links()
     except (*_DAMAGE, *_NONSENSE) as error:
         raise ModelError(f"the archive is truncated or damaged: {error}") from None
@@ -90,7 +103,7 @@ class _Destination:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         with path.open("wb") as file:
-            shutil.copyfileobj(content, file, _CHUNK)
+            shutil.copyfileobj(content, file)
 
     def hard_link(self, path: Path, target: str) -> None:
         # tar stores a file that it was given twice as a link to itself.
@@ -221,7 +234,7 @@ def _unpack_stream(stream: IO[bytes], destination: _Destination) -> None:
     is_tar = _is_tar(stream.read(tarfile.BLOCKSIZE))
     stream.seek(0)
     if is_tar:
-        _unpack_tar(_Metered(stream, largest_read=4 * _CHUNK, ceiling=8 * _CHUNK), destination)
+        _unpack_tar(stream, destination)
         return
     with (destination.folder / "model").open("wb") as file:
         for chunk in _chunks(stream):
@@ -231,7 +244,8 @@ def _unpack_stream(stream: IO[bytes], destination: _Destination) -> None:
             file.write(chunk)
 
 
-def _unpack_tar(stream: _Metered, destination: _Destination) -> None:
+def _unpack_tar(file: IO[bytes], destination: _Destination) -> None:
+    stream = _Metered(file, largest_read=4 * _CHUNK, ceiling=8 * _CHUNK)
     with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:") as tar:
         for member in tar:
             path = destination.admit(member.name, member.size)

@@ -20,9 +20,9 @@ _LARGEST_WINDOW_BITS = 31
 
 @contextmanager
 def expanded(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, compressed or not. Damage raises `ValueError` or `EOFError`."""
+    """The file's content, compressed or not. Errors of xz and Zstandard become `ValueError`."""
     opening = formats.head(path, len(_XZ))
-    damage: tuple[type[Exception], ...] = (gzip.BadGzipFile, lzma.LZMAError)
+    damage: tuple[type[Exception], ...] = (lzma.LZMAError,)
     with path.open("rb") as file:
         stream: object = file
         if opening.startswith(_GZIP):

@@ -1,7 +1,7 @@
 """Finds the one model in a folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opweld.errors import ModelError, UnsafeModelError
@@ -11,6 +11,16 @@ from opweld.sources.limits import Limits
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 SAVED_MODEL_FOLDERS = ("variables", "assets", "assets.extra")
+# These describe the original's graph, its Python objects, or an earlier run of ours.
+_OUTDATED = {
+    *SAVED_MODEL_FILES,
+    "fingerprint.pb",
+    "keras_metadata.pb",
+    "report.json",
+    "report.html",
+}
+# A larger file in the root is no setting, but something like another copy of the model.
+_LARGEST_ROOT_FILE_BYTES = 16 * 2**20
 
 
 def graph_file_in(folder: Path, limits: Limits, label: str) -> Path:
@@ -25,10 +35,27 @@ def graph_file_in(folder: Path, limits: Limits, label: str) -> Path:
     raise ModelError(f"{label} holds {len(graphs)} models ({listed}); give one of them")
 
 
-def model_files(graph: Path) -> list[Path]:
+def root_files(folder: Path, linked: Sequence[Path] = ()) -> list[Path]:
+    """What a server may read beside a SavedModel's graph, such as batching_params.pbtxt.
+
+    A link counts if it leads into `folder` or one of `linked`.
+    """
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.name not in _OUTDATED
+        and not path.name.startswith(".")
+        and path.is_file()
+        and any(map(path.resolve().is_relative_to, (folder.resolve(), *linked)))
+        and path.stat().st_size <= _LARGEST_ROOT_FILE_BYTES
+    )
+
+
+def model_files(graph: Path, linked: Sequence[Path] = ()) -> list[Path]:
     """The graph file, and those beside it that belong to the model."""
     folder, files = graph.parent, {graph}
     if graph.name in SAVED_MODEL_FILES:
+        files.update(root_files(folder, linked))
         for part in SAVED_MODEL_FOLDERS:
             files.update(walk(folder / part, Limits(), "the model"))
     elif formats.kind_of(graph) == "onnx":

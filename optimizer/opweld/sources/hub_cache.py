@@ -20,10 +20,11 @@ def plain_copy(graph: Path, scratch: Path) -> Path:
         return graph
     scratch.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="cached-", dir=scratch))
-    for file in folders.model_files(graph):
+    blobs = repo / "blobs", repo.parent / "blobs"
+    for file in folders.model_files(graph, blobs):
         copy, content = folder / file.relative_to(graph.parent), file.resolve()
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if any(map(content.is_relative_to, (home, repo / "blobs", repo.parent / "blobs"))):
+        if any(map(content.is_relative_to, (home, *blobs))):
             shutil.copyfile(content, copy)
         else:
             # Any other link stays one, and is judged as it would be anywhere.

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from io import BufferedReader
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -19,10 +20,9 @@ from opweld.errors import ModelError
 from opweld.pipeline import output
 from opweld.report import Report
 from opweld.sources import Limits, archives, packing
-from opweld_service.client import transfers
 from opweld_service.client.connection import Connection, header_text, parse, retry_after
 from opweld_service.client.errors import JobFailedError, ServiceError, WaitTimeoutError
-from opweld_service.client.transfers import Progress, Upload
+from opweld_service.client.transfers import Download, Progress, Upload, open_file
 from opweld_service.schemas import Job, JobPage, ServiceLimits, State, Worker, WorkerList
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -74,7 +74,10 @@ class Client:
             *(("recipes", r) for r in recipes),
         ]
         with ExitStack() as stack:
-            files = [(field, stack.enter_context(Upload(Path(path)))) for field, path in extras]
+            files = [
+                (field, stack.enter_context(Upload(open_file(Path(path)))))
+                for field, path in extras
+            ]
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opweld-")))
             packed = packing.pack(Path(model), scratch)
             files.append(("model", stack.enter_context(Upload(packed, progress))))
@@ -128,15 +131,19 @@ class Client:
         if job.result is None:
             raise JobFailedError(job)
         with output.workspace(Path(out), force) as work:
-            archive, folder = work / "result.tar.gz", work / "result"
-            path = f"{_job_path(job_id)}/result"
-            transfers.fetch(self._connection, path, job.result, archive, progress)
+            folder = work / "result"
             folder.mkdir()
-            room = max(Limits.unpacked_bytes, 2 * job.result.size)
-            try:
-                archives.unpack(archive, folder, Limits(unpacked_bytes=room))
-            except ModelError as error:
-                raise ServiceError(f"the result cannot be used: {error}") from None
+            limits = Limits(unpacked_bytes=max(Limits.unpacked_bytes, 2 * job.result.size))
+            path = f"{_job_path(job_id)}/result"
+            with Download(self._connection, path, job.result, progress) as download:
+                stream = BufferedReader(download)
+                try:
+                    archives.unpack_arriving(stream, job.result.size, folder, limits)
+                except ModelError as error:
+                    # Damage on the way is the likelier cause.
+                    download.finish()
+                    raise ServiceError(f"the result cannot be used: {error}") from None
+                download.finish()
             output.publish(folder, Path(out), work, force)
         return job
 

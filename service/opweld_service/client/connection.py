@@ -37,7 +37,6 @@ class Connection:
         self._shown_url = str(base.copy_with(username=None, password=None))
         self._retry_seconds = retry_seconds
         self._has_answered = False
-        self._failing_since: float | None = None
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
         """Only for requests that are safe to repeat."""
@@ -45,24 +44,19 @@ class Connection:
 
     def persist(self, attempt: Callable[[], T]) -> T:
         """Repeats `attempt`, with back-off, while it fails for a reason that may pass."""
-        self._failing_since, pause = None, _FIRST_PAUSE
+        failing_since, pause = None, _FIRST_PAUSE
         while True:
             try:
                 return attempt()
             except (httpx.TransportError, _BusyError) as error:
-                if self._failing_since is None:
-                    self._failing_since, pause = time.monotonic(), _FIRST_PAUSE
-                left = self._failing_since + self._patience() - time.monotonic()
+                failing_since = failing_since or time.monotonic()
+                left = failing_since + self._patience() - time.monotonic()
                 if left <= 0:
                     cause = str(error) or type(error).__name__
                     raise UnreachableError(f"cannot reach {self._shown_url}: {cause}") from None
                 asked = error.pause if isinstance(error, _BusyError) else 0
                 time.sleep(min(left, max(asked, pause * random.uniform(0.5, 1))))
                 pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def note_progress(self) -> None:
-        """An attempt got further than those before it, so the time for retries starts anew."""
-        self._failing_since = None
 
     def accept(self, response: httpx.Response) -> httpx.Response:
         self._has_answered = True

@@ -79,12 +79,14 @@ class Session:
         if self.report:
             is_equal = self.report.verification.status == "equal"
             say(text.verdict(self.report), "green" if is_equal else "yellow")
-            for timing in self.report.benchmark.timings if self.report.benchmark else ():
+            benchmark = self.report.benchmark
+            for label, timing in text.labelled_timings(benchmark) if benchmark else ():
                 before, after = map(
                     text.duration, (timing.original.p50_us, timing.optimized.p50_us)
                 )
-                gain = text.factor(timing.speedup)
-                say(f"Speed-up at {timing.label}: {gain} ({before} to {after})")
+                say(f"Speed-up at {label}: {text.speedup(timing)} ({before} to {after})")
+            if benchmark:
+                say(text.conditions(benchmark), "dim")
             for warning in self.report.warnings:
                 say(f"Warning: {warning}", "yellow")
         elif job.summary:

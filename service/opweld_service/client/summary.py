@@ -52,11 +52,12 @@ def _timings(report: Report) -> str:
     if report.benchmark is None:
         return ""
     rows = (
-        f"| {timing.label} | {text.duration(timing.original.p50_us)} "
-        f"| {text.duration(timing.optimized.p50_us)} | **{text.factor(timing.speedup)}** |"
-        for timing in report.benchmark.timings
+        f"| {label} | {text.duration(timing.original.p50_us)} "
+        f"| {text.duration(timing.optimized.p50_us)} | **{text.speedup(timing)}** |"
+        for label, timing in text.labelled_timings(report.benchmark)
     )
-    machine = f"Timed on {_code(report.environment.cpu)} ({_code(report.environment.arch)})."
+    cpu, arch = _code(report.environment.cpu), _code(report.environment.arch)
+    machine = f"{_code(text.conditions(report.benchmark))}, on {cpu} ({arch})."
     header = ["| p50 | Original | Result | Speed-up |", "| --- | ---: | ---: | ---: |"]
     return "\n".join([*header, *rows, "", machine])
 

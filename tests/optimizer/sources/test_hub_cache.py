@@ -11,6 +11,7 @@ from opweld.sources.packing import pack
 from tests.support.archives import SAVED_MODEL, onnx_with_data, write_files
 
 SAVED = {"saved_model.pb": SAVED_MODEL, "variables/v.index": b"v", "assets/words": b"w"}
+SAVED["batching_params.pbtxt"] = b"batch"
 ONNX = {"onnx/net.onnx": onnx_with_data(b"net.data"), "onnx/net.data": b"weights"}
 
 
@@ -36,9 +37,10 @@ def plain_files(folder):
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("given", ["", "saved_model.pb", "../.."])
 def test_a_saved_model_is_opened_and_packed(tmp_path, given, shared):
-    path = cached(tmp_path / "hub", SAVED | {"README.md": b"hello"}, shared) / given
+    path = cached(tmp_path / "hub", SAVED | {".gitattributes": b"hello"}, shared) / given
     assert plain_files(locate(path, tmp_path / "scratch").path) == SAVED
-    assert plain_files(locate(pack(path, tmp_path), tmp_path / "scratch").path) == SAVED
+    write_files(tmp_path, {"upload": pack(path, tmp_path).read()})
+    assert plain_files(locate(tmp_path / "upload", tmp_path / "scratch").path) == SAVED
 
 
 @pytest.mark.parametrize("given", ["", "onnx/net.onnx"])
