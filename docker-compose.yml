@@ -41,6 +41,7 @@ services:
         requirepass "$$REDISCLI_AUTH"
         appendonly yes
         save ""
+        rdbcompression no
         maxmemory ${REDIS_MEMORY:-4gb}
         maxmemory-policy noeviction
         END

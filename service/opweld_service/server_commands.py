@@ -1,5 +1,6 @@
 """The commands that run the service."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 _PANEL = "Run the service"
+# Another application's. Celery would let them override what we configure.
+_CELERY_SETTINGS = ("CELERY_", "KOMBU_", "DJANGO_SETTINGS_MODULE", "FORKED_BY_MULTIPROCESSING")
 
 Host = Annotated[
     str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
@@ -34,17 +37,16 @@ def serve(
     allow_anonymous: AllowAnonymous = None,
 ) -> None:
     """Run the API and one worker, with a private Redis unless one is named."""
+    settings = _prepare(
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        redis_url=redis_url,
+        allow_anonymous=allow_anonymous,
+    )
     from opweld_service.serve import serve
 
-    serve(
-        _prepare(
-            host=host,
-            port=port,
-            data_dir=data_dir,
-            redis_url=redis_url,
-            allow_anonymous=allow_anonymous,
-        )
-    )
+    serve(settings)
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -56,8 +58,6 @@ def api(
     allow_anonymous: AllowAnonymous = None,
 ) -> None:
     """Run the API alone."""
-    from opweld_service.api.server import listen, serve_api
-
     settings = _prepare(
         host=host,
         port=port,
@@ -65,6 +65,8 @@ def api(
         redis_url=redis_url,
         allow_anonymous=allow_anonymous,
     )
+    from opweld_service.api.server import listen, serve_api
+
     with listen(settings) as listener:
         serve_api(settings, listener)
 
@@ -72,16 +74,20 @@ def api(
 @app.command(rich_help_panel=_PANEL)
 def worker(data_dir: DataDir = None, redis_url: RedisUrl = None) -> None:
     """Run one worker, which takes one job at a time."""
+    settings = _prepare(data_dir=data_dir, redis_url=redis_url)
     from opweld_worker.worker import Worker
 
-    raise typer.Exit(Worker(_prepare(data_dir=data_dir, redis_url=redis_url)).run())
+    raise typer.Exit(Worker(settings).run())
 
 
 def _prepare(**flags: Any) -> "Settings":
+    """Comes before Celery is imported, which already reads the environment."""
     from opweld_worker.errors import StartupError
     from opweld_worker.logs import configure_logging
     from opweld_worker.settings import load_settings
 
+    for name in [name for name in os.environ if name.startswith(_CELERY_SETTINGS)]:
+        del os.environ[name]
     settings = load_settings(**flags)
     try:
         settings.data_dir.mkdir(parents=True, exist_ok=True)

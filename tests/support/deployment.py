@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -17,6 +18,7 @@ import redis
 
 from opweld_worker.cluster import Cluster
 from opweld_worker.settings import Settings
+from tests.support.shared import REPOSITORY
 
 OPWELD = (sys.executable, "-m", "opweld_service")
 # Generous, since it is only spent when a test fails.
@@ -31,6 +33,12 @@ def eventually(probe, seconds=PATIENCE):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
         time.sleep(0.05)
     return value
+
+
+def documented(language, start=""):
+    """A block of code from docs/deployment.md."""
+    text = (REPOSITORY / "docs/deployment.md").read_text()
+    return re.search(f"```{language}\n({re.escape(start)}.*?)```", text, re.DOTALL)[1]
 
 
 def free_port():

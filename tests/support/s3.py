@@ -12,6 +12,8 @@ from tests.support.deployment import eventually, free_port
 needs_s3 = pytest.mark.skipif(not shutil.which("weed"), reason="SeaweedFS is not installed")
 
 _KEY, _SECRET = "test-key", "test-secret"
+# A key with only the rights that a bucket's policy gives it.
+GUEST = "guest"
 
 
 def start_s3(deployment):
@@ -20,7 +22,8 @@ def start_s3(deployment):
     folder.mkdir()
     credentials = [{"accessKey": _KEY, "secretKey": _SECRET}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    guest = {"name": GUEST, "credentials": [{"accessKey": GUEST, "secretKey": _SECRET}]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, guest]}))
     ports = {
         f"{part}.port{kind}": free_port()
         for part in ("master", "volume", "filer", "s3")

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from opweld_worker.broker import queue_name
 from opweld_worker.errors import QueueFullError, UnavailableError
+from opweld_worker.host import describe_worker
 from opweld_worker.records import FINAL_STATES, JobSpec, Outcome, Problem
 from tests.support.deployment import eventually
-from tests.support.stored_jobs import complete_next, queue_job, succeed, write
+from tests.support.stored_jobs import ABSENT_ARCH, complete_next, queue_job, succeed, write
 
 FAILURE = Outcome(error=Problem(code="invalid_model", message="no"))
 
@@ -100,6 +101,23 @@ def test_the_queue_limit_is_exact(deployment, cluster):
     with pytest.raises(QueueFullError):
         queue_job(limited, arch="aarch64")
     assert len(deployment.stored_folders()) == 1
+
+
+def test_jobs_that_no_worker_can_take_keep_no_others_out(deployment, cluster):
+    limited = deployment.cluster(max_queued_jobs=2)
+    worker = describe_worker(limited.settings)
+    limited.fleet.announce(worker)
+    for _ in range(2):
+        queue_job(limited, arch=ABSENT_ARCH)
+    with pytest.raises(QueueFullError):
+        queue_job(limited, arch=ABSENT_ARCH)
+
+    limited.jobs.check_room()
+    queue_job(limited)
+    queue_job(limited, arch=worker.arch)
+    for refused in (limited.jobs.check_room, lambda: queue_job(limited)):
+        with pytest.raises(QueueFullError):
+            refused()
 
 
 def test_a_key_that_wins_a_race_leaves_one_job(deployment, cluster):

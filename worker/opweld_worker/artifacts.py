@@ -2,8 +2,10 @@
 changes the job, so whatever a killed process was writing is swept, and nobody sees half a file."""
 
 import hashlib
+import random
+import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,12 +18,18 @@ from opweld_worker.jobs import Jobs
 from opweld_worker.records import Artifact
 from opweld_worker.stores import Store
 
+# For copying. With larger blocks, malloc hands each back to the kernel, and the next faults anew.
+BLOCK = 2**16
+_FOLDER = re.compile("(?P<job>[0-9a-f]{24})-[0-9a-f]{12}")
+
 
 class Artifacts:
-    def __init__(self, client: redis.Redis, jobs: Jobs, store: Store) -> None:
+    def __init__(self, client: redis.Redis, jobs: Jobs, stores: Sequence[Store]) -> None:
+        """Files are written to the first store, and read and deleted in all."""
         self._redis = client
         self._jobs = jobs
-        self.store = store
+        self._stores = stores
+        self.store = stores[0]
 
     @contextmanager
     def new_folder(self, job_id: str) -> Iterator[str]:
@@ -52,7 +60,9 @@ class Artifacts:
         stop = artifact.size if stop is None else stop
         step = artifact.chunk_size
         for offset in range(start - start % step, stop, step):
-            chunk = self.store.read(artifact.folder, _chunk_name(artifact.name, offset // step))
+            name = _chunk_name(artifact.name, offset // step)
+            found = (store.read(artifact.folder, name) for store in self._stores)
+            chunk = next(filter(None, found), None)
             if chunk is None or len(chunk) != min(step, artifact.size - offset):
                 raise ArtifactMissingError(
                     f"{artifact.name} is not in the store: it was deleted, or the API and the "
@@ -63,9 +73,17 @@ class Artifacts:
     def sweep(self) -> None:
         with redis_errors():
             condemned: Any = self._redis.zrangebyscore("opweld:garbage", 0, 0)
+            # So that a folder that cannot be deleted does not hold up the others for good.
+            random.shuffle(condemned)
             for folder in condemned:
-                self.store.delete(folder.decode())
+                for store in self._stores:
+                    store.delete(folder.decode())
                 self._redis.zrem("opweld:garbage", folder)
+
+    def disown(self, folders: Iterable[str]) -> None:
+        """Makes garbage of those folders of the store that Redis has no record of."""
+        names = filter(None, map(_FOLDER.fullmatch, folders))
+        self._jobs.run("disown", folders={name[0]: name["job"] for name in names})
 
     def try_sweep(self) -> None:
         """Frees space now if it can. Otherwise the reaper will."""
@@ -83,15 +101,20 @@ class ArtifactWriter:
         self._name = name
         self._chunk_size = chunk_size
         self._store_chunk = store_chunk
-        self._pending = bytearray()
+        self._buffer = memoryview(bytearray(chunk_size))
+        self._pending = 0
         self._stored = 0
         self._hash = hashlib.sha256()
 
     def write(self, data: bytes, /) -> int:
         self._hash.update(data)
-        self._pending += data
-        while len(self._pending) >= self._chunk_size:
-            self._store_next()
+        rest = memoryview(data)
+        while piece := rest[: self._chunk_size - self._pending]:
+            self._buffer[self._pending : self._pending + len(piece)] = piece
+            self._pending += len(piece)
+            rest = rest[len(piece) :]
+            if self._pending == self._chunk_size:
+                self._store_next()
         return len(data)
 
     def finish(self) -> Artifact:
@@ -106,10 +129,9 @@ class ArtifactWriter:
         )
 
     def _store_next(self) -> None:
-        chunk = bytes(self._pending[: self._chunk_size])
-        self._store_chunk(self._stored // self._chunk_size, chunk)
-        del self._pending[: len(chunk)]
-        self._stored += len(chunk)
+        self._store_chunk(self._stored // self._chunk_size, bytes(self._buffer[: self._pending]))
+        self._stored += self._pending
+        self._pending = 0
 
 
 def _chunk_name(name: str, index: int) -> str:

@@ -1,6 +1,7 @@
 """One attempt at one job: fetch its uploads, run the child, store the result, commit."""
 
 import logging
+import shutil
 import threading
 import time
 from collections import defaultdict
@@ -13,14 +14,14 @@ from typing import TypeVar
 from opweld.errors import OpweldError
 from opweld.sources import Limits
 from opweld_worker.cluster import Cluster, repeating
-from opweld_worker.errors import StorageFullError, UnavailableError
+from opweld_worker.errors import StorageFullError, UnavailableError, WorkerDiskError
 from opweld_worker.lease import Lease
 from opweld_worker.records import Outcome, Problem, WorkerInfo
 from opweld_worker.results import store_results
 from opweld_worker.settings import Settings
 from opweld_worker.stores import check_disk, is_disk_full
 from opweld_worker.supervision import Supervisor
-from opweld_worker.workspace import Task, Workspace, new_workspace, remove_abandoned
+from opweld_worker.workspace import Task, Workspace, new_workspace
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,17 +55,19 @@ class Attempt:
 
     def _run_to_the_end(self) -> None:
         try:
-            self._work()
+            problem = self._work()
         except _Interrupted:
             raise
         except Exception as error:
-            failure = Outcome(error=self._problem(error))
-            self._patiently(partial(self._commit, failure))
+            problem = self._problem(error)
+        # With the workspace gone, a Redis on the same full disk is about to write again.
+        if problem:
+            commit = partial(self._commit, Outcome(error=problem))
+            self._patiently(commit, (UnavailableError, StorageFullError))
 
-    def _work(self) -> None:
-        folder = self._settings.data_dir.resolve() / "work"
-        remove_abandoned(folder)
-        with new_workspace(folder) as workspace:
+    def _work(self) -> Problem | None:
+        """Commits a success, and returns a failure."""
+        with new_workspace(self._settings.work_dir) as workspace:
             self._lease.enter("fetch")
             self._patiently(partial(self._fetch, workspace))
             self._lease.enter("start")
@@ -73,11 +76,12 @@ class Attempt:
                 outcome = Supervisor(self._lease, seconds, memory, self._check).run(workspace)
             finally:
                 self._lease.give_up_turn()
-            if outcome.error:
-                self._patiently(partial(self._commit, Outcome(error=outcome.error)))
-            else:
+            if not outcome.error:
                 self._lease.enter("store")
+                # Makes room, on a disk that the store may share.
+                shutil.rmtree(workspace.inputs, ignore_errors=True)
                 self._patiently(partial(self._store, workspace.out, outcome))
+            return outcome.error
 
     def _fetch(self, workspace: Workspace) -> None:
         spec = self._job.spec
@@ -129,12 +133,14 @@ class Attempt:
             self._cluster.jobs.run("hand_back", id=self._job.id, token=self._lease.token)
             self._cluster.broker.wake_workers()
 
-    def _patiently(self, step: Callable[[], T]) -> T:
+    def _patiently(
+        self, step: Callable[[], T], passing: tuple[type[Exception], ...] = (UnavailableError,)
+    ) -> T:
         deadline = time.monotonic() + _PATIENCE * self._settings.lease_seconds
         while True:
             try:
                 return step()
-            except UnavailableError:
+            except passing:
                 if time.monotonic() > deadline:
                     raise
                 self._must_stop.wait(self._settings.beat_seconds)
@@ -146,7 +152,7 @@ class Attempt:
 
     def _problem(self, error: Exception) -> Problem:
         if is_disk_full(error):
-            error = StorageFullError("the worker's disk is full")
+            error = WorkerDiskError()
         if isinstance(error, OpweldError):
             return Problem(code=error.code, message=str(error))
         logger.error("job met a bug", exc_info=error, extra={"job_id": self._job.id})

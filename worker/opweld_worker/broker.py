@@ -2,19 +2,29 @@
 the oldest one from the records. So a spare message is harmless, and a lost one is easy to see."""
 
 import socket
+from typing import Any
 
 import redis
 from celery import Celery
 from kombu.exceptions import KombuError
+from kombu.transport import TRANSPORT_ALIASES
+from kombu.transport import redis as kombu_redis
 
-from opweld_worker.connection import TIMEOUT_SECONDS, redis_errors, redis_url
+from opweld_worker.connection import TIMEOUT_SECONDS, connection_options, redis_errors
 from opweld_worker.errors import UnavailableError
 from opweld_worker.jobs import Jobs
 from opweld_worker.settings import Settings
 
 TASK = "opweld.run_next_job"
 # An idle worker only listens, so without probes it would never notice that Redis's host is gone.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
+_KEEPALIVE: dict[str, Any] = {
+    "socket_keepalive": True,
+    "socket_keepalive_options": {
+        socket.TCP_KEEPIDLE: 10,
+        socket.TCP_KEEPINTVL: 5,
+        socket.TCP_KEEPCNT: 3,
+    },
+}
 
 
 def queue_name(arch: str) -> str:
@@ -25,7 +35,7 @@ class Broker:
     def __init__(self, client: redis.Redis, jobs: Jobs, settings: Settings) -> None:
         self._redis = client
         self._jobs = jobs
-        self.app = _celery_app(client, redis_url(settings))
+        self.app = _celery_app(connection_options(settings))
 
     def wake_workers(self) -> None:
         """Publishes a message for each queued job that has none."""
@@ -38,23 +48,40 @@ class Broker:
                         raise UnavailableError(f"cannot publish to Redis: {error}") from error
 
 
-def _celery_app(client: redis.Redis, url: str) -> Celery:
+class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+    """Connects as redis-py reads the URL. Kombu reads it in its own way, and fails on options."""
+
+    # With our other keys, so that one ACL pattern covers all.
+    keyprefix_queue = "opweld:binding:%s"
+    keyprefix_binding_permanent = "opweld:binding_permanent:%s"
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        options: dict[str, Any] = self.connection.client.transport_options["connection"]
+        # Kombu derives a class from this one, to hear of lost connections.
+        self.connection_class = options["connection_class"]
+        return options | {"connection_class": super()._connparams(asynchronous)["connection_class"]}
+
+
+class Transport(kombu_redis.Transport):  # type: ignore[misc]
+    Channel = _Channel
+
+
+_TRANSPORT = "opweld-redis"
+TRANSPORT_ALIASES[_TRANSPORT] = f"{__name__}:Transport"
+
+
+def _celery_app(options: dict[str, Any]) -> Celery:
+    # Longer than the second for which a worker waits for a message.
+    timeout = max(options.get("socket_timeout", 0), TIMEOUT_SECONDS)
+    probes = {} if "path" in options else _KEEPALIVE
     app = Celery("opweld", set_as_current=False)
-    connection = client.connection_pool.connection_kwargs
-    if "path" in connection:
-        # Kombu spells a Unix socket's URL differently from redis-py.
-        url = f"redis+socket{url.removeprefix('unix').partition('?')[0]}"
-        url += f"?virtual_host={connection.get('db', 0)}"
-    elif url.startswith("rediss:") and "ssl_cert_reqs" not in connection:
-        # Unlike redis-py, it checks no certificate unless it is told to.
-        url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required"
     app.conf.update(
-        broker_url=url,
+        broker_transport=_TRANSPORT,
+        # Only for Celery's log lines.
+        broker_url=options.get("path") or options.get("host"),
+        broker_port=options.get("port"),
         broker_transport_options={
-            "socket_timeout": TIMEOUT_SECONDS,
-            "socket_connect_timeout": TIMEOUT_SECONDS,
-            "socket_keepalive": True,
-            "socket_keepalive_options": _KEEPALIVE,
+            "connection": probes | options | {"socket_timeout": timeout},
             "max_retries": 0,
             # Leases do this job; acknowledgements would also fail on a full Redis.
             "ack_emulation": False,

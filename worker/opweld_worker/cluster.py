@@ -4,15 +4,19 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import redis
 
 from opweld.errors import OpweldError
 from opweld_worker.artifacts import Artifacts
 from opweld_worker.broker import Broker
+from opweld_worker.buckets import open_url
 from opweld_worker.connection import TIMEOUT_SECONDS, connect
 from opweld_worker.fleet import Fleet
 from opweld_worker.jobs import Jobs
 from opweld_worker.settings import Settings
-from opweld_worker.stores import open_store
+from opweld_worker.stores import FolderStore, RedisStore, Store
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +30,7 @@ class Cluster:
         self.jobs = Jobs(client, settings)
         # Gigabytes make Redis pause for its disk, and that must not break their own transfer.
         patient = connect(settings, _TRANSFER_TIMEOUT_SECONDS)
-        self.artifacts = Artifacts(patient, Jobs(patient, settings), open_store(patient, settings))
+        self.artifacts = Artifacts(patient, Jobs(patient, settings), _stores(patient, settings))
         self.broker = Broker(client, self.jobs, settings)
         self.fleet = Fleet(client, settings)
 
@@ -46,6 +50,16 @@ class Cluster:
         for job_id, state in self.jobs.reap().items():
             logger.warning("a job's worker was lost", extra={"job_id": job_id, "state": state})
         self.broker.wake_workers()
+
+
+def _stores(client: redis.Redis, settings: Settings) -> list[Store]:
+    """The store to write to, then Redis, where files from before a change of store may be."""
+    in_redis = RedisStore(client, settings)
+    if settings.store == "redis":
+        return [in_redis]
+    if "://" in settings.store:
+        return [open_url(settings), in_redis]
+    return [FolderStore(Path(settings.store).expanduser(), settings.min_free_disk), in_redis]
 
 
 @contextmanager

@@ -11,6 +11,11 @@ class StorageFullError(OpweldError):
     code = "storage_full"
 
 
+class WorkerDiskError(StorageFullError):
+    def __init__(self) -> None:
+        super().__init__("the worker's disk is full")
+
+
 class QueueFullError(OpweldError):
     code = "queue_full"
 

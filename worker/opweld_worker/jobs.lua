@@ -131,9 +131,15 @@ local function intact(folder)
   return false
 end
 
-local function queue_length()
+-- The queued jobs that count against a new one for `wanted`. Those that wait for another
+-- architecture with no worker do not, or they could keep all others out.
+local function queue_length(wanted)
+  local counted = {any = true, [wanted] = true}
+  for _, worker in ipairs(call('ZRANGEBYSCORE', 'workers', after(0), '+inf')) do
+    counted[cjson.decode(worker).arch] = true
+  end
   local length = 0
-  for _, arch in ipairs(ARCHS) do length = length + call('ZCARD', 'queued:' .. arch) end
+  for arch in pairs(counted) do length = length + call('ZCARD', 'queued:' .. arch) end
   return length
 end
 
@@ -152,6 +158,7 @@ local operations = {}
 
 function operations.get() return records(args.ids) end
 function operations.running() return records(call('ZRANGE', 'leases', 0, -1)) end
+function operations.queue_length() return queue_length(args.arch) end
 operations.keyed = keyed
 
 function operations.page()
@@ -162,7 +169,7 @@ end
 function operations.create()
   local job = keyed()
   if job then return job end
-  if queue_length() >= args.max_queued then return 'queue_full' end
+  if queue_length(args.fields.arch) >= args.max_queued then return 'queue_full' end
   if not intact(args.fields.inputs) then return 'swept' end
   job = {id = args.fields.id}
   update(job, args.fields)
@@ -254,6 +261,17 @@ end
 function operations.abandon()
   even_if_full()
   call('ZADD', 'garbage', 'XX', CONDEMNED, args.folder)
+end
+
+-- Condemns those of the folders, each with the id in its name, that nothing knows of.
+function operations.disown()
+  even_if_full()
+  for folder, id in pairs(args.folders) do
+    local job = fetch(id) or {}
+    if folder ~= job.outputs and (folder ~= job.inputs or job.finished) then
+      call('ZADD', 'garbage', 'NX', CONDEMNED, folder)
+    end
+  end
 end
 
 -- Returns the state that each job with a lost worker went to.

@@ -53,7 +53,8 @@ class Jobs:
         return _record(answer)
 
     def check_room(self) -> None:
-        if sum(self.queue_lengths().values()) >= self._settings.max_queued_jobs:
+        """Raises if there is room for no job, whichever architecture it asks for."""
+        if self.run("queue_length", arch="any") >= self._settings.max_queued_jobs:
             raise self._queue_full()
 
     def _queue_full(self) -> QueueFullError:

@@ -32,5 +32,5 @@ def optimize(task: Task, out: Path, progress: Callable[[str], None]) -> Summary:
 
 def _headline(report: Report) -> str:
     timings = report.benchmark.timings if report.benchmark else []
-    speeds = ", ".join(f"{text.factor(timing.speedup)} at {timing.label}" for timing in timings)
-    return f"{speeds or 'Not timed'}. {text.verdict(report)}."
+    speeds = ", ".join(f"{text.speedup(timing)} at {timing.label}" for timing in timings)
+    return f"{speeds.capitalize() or 'Not timed'}. {text.verdict(report)}."

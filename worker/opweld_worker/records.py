@@ -85,6 +85,12 @@ class JobRecord(BaseModel):
     expires: datetime | None = None
     outcome: Outcome = Outcome()
 
+    @property
+    def folders(self) -> set[str]:
+        """Where the store has its files, or had them."""
+        uploads = (upload.artifact for upload in self.spec.uploads)
+        return {artifact.folder for artifact in (*uploads, *self.outcome.files.values())}
+
 
 class WorkerInfo(BaseModel):
     id: str

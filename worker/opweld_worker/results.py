@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import IO, cast
 
 from opweld.errors import OutputError
-from opweld_worker.artifacts import ArtifactWriter
+from opweld_worker.artifacts import BLOCK, ArtifactWriter
 from opweld_worker.records import Artifact
 
 RESULT = "result.tar.gz"
 REPORT_JSON = "report.json"
 REPORT_HTML = "report.html"
-_BLOCK = 2**20
 
 
 def check_plain(path: Path) -> None:
@@ -44,7 +43,7 @@ def _pack(out: Path, paths: list[Path], destination: IO[bytes]) -> None:
     # Level 0: nearly all of a result is weights, which hardly compress.
     with (
         gzip.GzipFile(fileobj=destination, mode="wb", compresslevel=0, mtime=0) as stream,
-        tarfile.TarFile(fileobj=stream, mode="w", dereference=True, copybufsize=_BLOCK) as tar,
+        tarfile.TarFile(fileobj=stream, mode="w", dereference=True, copybufsize=BLOCK) as tar,
     ):
         for path in paths:
             tar.add(path, path.relative_to(out), recursive=False, filter=_anonymous)

@@ -70,6 +70,10 @@ class Settings(BaseSettings):
     redis_memory: ByteSize | None = None
 
     @property
+    def work_dir(self) -> Path:
+        return self.data_dir.resolve() / "work"
+
+    @property
     def beat_seconds(self) -> float:
         """How often leases are renewed and checked."""
         return self.lease_seconds / 10

@@ -1,7 +1,4 @@
-"""Where chunks of uploads and results are kept: Redis, a shared folder or a bucket.
-
-A bucket gets chunks too, since a killed process would leave a multipart upload behind, unseen.
-"""
+"""Where chunks of uploads and results are kept: Redis or a folder. `buckets.py` has the rest."""
 
 import errno
 import shutil
@@ -10,11 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-import fsspec
 import redis
 from pydantic import ByteSize
+from redis.exceptions import NoPermissionError
 
-from opweld.errors import ConfigError, OpweldError
+from opweld.errors import OpweldError
 from opweld_worker.connection import redis_errors
 from opweld_worker.errors import StorageFullError, UnavailableError
 from opweld_worker.settings import Settings
@@ -35,10 +32,6 @@ class Store(Protocol):
         """Raises StorageFullError if `size` more bytes are known not to fit."""
 
     def ping(self) -> None: ...
-
-
-def open_store(client: redis.Redis, settings: Settings) -> Store:
-    return RedisStore(client, settings) if settings.store == "redis" else FileStore(settings)
 
 
 def readable(size: int) -> str:
@@ -86,7 +79,11 @@ class RedisStore:
 
     def check_room(self, size: int) -> None:
         with redis_errors():
-            memory = self._redis.info("memory")
+            try:
+                memory = self._redis.info("memory")
+            except NoPermissionError:
+                # INFO is in the ACL category `dangerous`. Redis then refuses the write itself.
+                return
         limit = memory.get("maxmemory") or memory.get("total_system_memory")
         used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
         if limit and used + size > limit * self._USABLE:
@@ -100,58 +97,49 @@ class RedisStore:
         """The job records are in the same Redis, and are checked anyway."""
 
 
-class FileStore:
-    """Any file system of fsspec's: a path, or a URL such as s3://bucket/prefix."""
-
+class FolderStore:
     chunk_size = 8 * _MIB
 
-    def __init__(self, settings: Settings) -> None:
-        try:
-            self._files, root = fsspec.url_to_fs(
-                settings.store, **{"use_listings_cache": False, **settings.store_options}
-            )
-        except (ValueError, ImportError) as error:
-            raise ConfigError(f"invalid OPWELD_STORE: {error}") from None
-        self._root = root.rstrip("/")
-        self._is_local = "file" in self._files.protocol
-        self._reserve = settings.min_free_disk
-        if self._is_local:
-            with self._errors():
-                self._files.makedirs(self._root, exist_ok=True)
+    def __init__(self, root: Path, reserve: int) -> None:
+        self._root = root
+        self._reserve = reserve
+        with store_errors():
+            root.mkdir(parents=True, exist_ok=True)
 
     def write(self, folder: str, name: str, data: bytes) -> None:
         self.check_room(len(data))
-        with self._errors():
-            if self._is_local:
-                self._files.makedirs(f"{self._root}/{folder}", exist_ok=True)
-            self._files.pipe_file(f"{self._root}/{folder}/{name}", data)
+        with store_errors():
+            (self._root / folder).mkdir(parents=True, exist_ok=True)
+            (self._root / folder / name).write_bytes(data)
 
     def read(self, folder: str, name: str) -> bytes | None:
-        with self._errors(), suppress(FileNotFoundError):
-            return bytes(self._files.cat_file(f"{self._root}/{folder}/{name}"))
+        with store_errors(), suppress(FileNotFoundError):
+            return (self._root / folder / name).read_bytes()
         return None
 
     def delete(self, folder: str) -> None:
-        with self._errors(), suppress(FileNotFoundError):
-            self._files.rm(f"{self._root}/{folder}", recursive=True)
+        with store_errors():
+            # Another process may be deleting it too.
+            while (self._root / folder).exists():
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(self._root / folder)
 
     def check_room(self, size: int) -> None:
-        if self._is_local:
-            with self._errors():
-                check_disk(Path(self._root), size, self._reserve, "the store's disk")
+        with store_errors():
+            check_disk(self._root, size, self._reserve, "the store's disk")
 
     def ping(self) -> None:
-        with self._errors():
-            # An empty prefix does not exist in a bucket, so ask about the bucket.
-            self._files.info(self._root if self._is_local else self._root.partition("/")[0])
+        with store_errors():
+            self._root.stat()
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OpweldError:
-            raise
-        except Exception as error:  # Each of fsspec's back ends raises its own kinds.
-            if is_disk_full(error):
-                raise StorageFullError("the store's disk is full") from error
-            raise UnavailableError(f"the store is unavailable: {error!r}") from error
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    try:
+        yield
+    except OpweldError:
+        raise
+    except Exception as error:  # Each of fsspec's back ends raises its own kinds.
+        if is_disk_full(error):
+            raise StorageFullError("the store's disk is full") from error
+        raise UnavailableError(f"the store is unavailable: {error!r}") from error

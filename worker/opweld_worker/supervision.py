@@ -1,5 +1,7 @@
 """Runs a job's child process, and watches its stages, its time and its memory."""
 
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +17,7 @@ from typing import IO
 from pydantic import ValidationError
 
 from opweld_worker import sandbox
-from opweld_worker.errors import CrashError, MemoryLimitError, TimeLimitError
+from opweld_worker.errors import CrashError, MemoryLimitError, TimeLimitError, WorkerDiskError
 from opweld_worker.lease import MAX_LINE, Lease
 from opweld_worker.processes import ProcessGroup
 from opweld_worker.records import Outcome
@@ -28,6 +30,8 @@ TIMED_STAGES = ("search", "benchmark")
 _POLL_SECONDS = 0.2
 _MAX_STAGE_BYTES = 200
 _MAX_OUTCOME_BYTES = 2**20
+_NO_ROOM_BYTES = 2**16
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 @dataclass
@@ -97,14 +101,27 @@ class Supervisor:
             )
 
     def _outcome(self, workspace: Workspace, status: int) -> Outcome:
-        if status == 0 and workspace.outcome.exists():
-            check_plain(workspace.outcome)
-            with workspace.outcome.open("rb") as file, suppress(ValidationError):
-                return Outcome.model_validate_json(file.read(_MAX_OUTCOME_BYTES))
-        raise CrashError(
-            f"the job's process crashed in stage {self.lease.stage!r}: {_cause(status)}; "
-            "its log may say more"
-        )
+        outcome = _read_outcome(workspace) if status == 0 else None
+        if outcome and not outcome.error:
+            return outcome
+        # TensorFlow, ONNX Runtime and the compiler each fail in their own way on a full disk.
+        message = outcome.error.message if outcome and outcome.error else ""
+        if _FULL_DISK.search(message) or shutil.disk_usage(workspace.root).free < _NO_ROOM_BYTES:
+            raise WorkerDiskError
+        if outcome is None:
+            raise CrashError(
+                f"the job's process crashed in stage {self.lease.stage!r}: {_cause(status)}; "
+                "its log may say more"
+            )
+        return outcome
+
+
+def _read_outcome(workspace: Workspace) -> Outcome | None:
+    if workspace.outcome.exists():
+        check_plain(workspace.outcome)
+        with workspace.outcome.open("rb") as file, suppress(ValidationError):
+            return Outcome.model_validate_json(file.read(_MAX_OUTCOME_BYTES))
+    return None
 
 
 def _start_child(

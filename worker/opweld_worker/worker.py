@@ -18,6 +18,7 @@ from opweld_worker.host import describe_worker
 from opweld_worker.lease import Lease
 from opweld_worker.processes import ProcessGroup
 from opweld_worker.settings import Settings
+from opweld_worker.workspace import remove_abandoned
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +42,12 @@ class Worker:
         if not self._info.sandbox:
             logger.warning("this kernel has no Landlock, so jobs are not confined")
 
+        beat = self._settings.beat_seconds
         with (
             ProcessGroup() as background,
             self._cluster.upkeep(),
-            repeating(
-                lambda: self._cluster.fleet.announce(self._info), self._settings.beat_seconds
-            ),
+            repeating(lambda: self._cluster.fleet.announce(self._info), beat),
+            repeating(lambda: remove_abandoned(self._settings.work_dir), beat),
         ):
             # Compiles the kernels now, so that the first job need not.
             background.start([sys.executable, "-P", "-m", "opweld_worker.kernels"])

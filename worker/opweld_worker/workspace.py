@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from opweld.sources import Limits
 from opweld_worker.records import Kind
 
 _NAME_BYTES = 200
+_NEW_SECONDS = 30
 
 
 class Task(BaseModel):
@@ -44,6 +46,10 @@ class Workspace:
         return self.root / "outcome.json"
 
     @property
+    def inputs(self) -> Path:
+        return self.root / "in"
+
+    @property
     def out(self) -> Path:
         return self.root / "out"
 
@@ -51,7 +57,7 @@ class Workspace:
         """A place for an upload. It keeps its name where it can, since messages quote it."""
         name = "".join(c if c.isprintable() and c != "/" else "_" for c in filename)
         name = name.encode()[-_NAME_BYTES:].decode(errors="ignore")
-        folder = self.root / "in" / str(index)
+        folder = self.inputs / str(index)
         folder.mkdir(parents=True, exist_ok=True)
         return folder / (name if name.strip(".") else "upload")
 
@@ -75,6 +81,9 @@ def new_workspace(parent: Path) -> Iterator[Workspace]:
 
 def remove_abandoned(parent: Path) -> None:
     """Removes the folders of workers that were killed."""
-    for folder in parent.glob("job-*/job"):
-        with suppress(Timeout, OSError), FileLock(folder.parent / "lock", timeout=0):
-            shutil.rmtree(folder.parent, ignore_errors=True)
+    for holder in parent.glob("job-*"):
+        with suppress(Timeout, OSError):
+            # An empty one may be so new that its worker has yet to lock it.
+            if (holder / "job").exists() or time.time() - holder.stat().st_mtime > _NEW_SECONDS:
+                with FileLock(holder / "lock", timeout=0):
+                    shutil.rmtree(holder, ignore_errors=True)
