@@ -1,23 +1,33 @@
 """The service under load, with real processes on loopback. From the repository's root:
 
-python -m benchmarks.load [polling] [transfer] [listing] [jobs] [--scale 0.1]
+python -m benchmarks.load [polling] [transfer] [cost] [listing] [jobs] [--scale 0.1]
 """
 
 import argparse
 import asyncio
 import hashlib
+import json
 import os
 import re
+import shutil
+import signal
 import statistics
+import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import psutil
 
 from opweld_worker.records import Outcome
 from opweld_worker.results import RESULT
-from tests.support.deployment import Api, Deployment, eventually
+from tests.support import first_release
+from tests.support.deployment import OPWELD, Api, Deployment, eventually
 from tests.support.job_models import UNTIMED, endless_model, small_model
 from tests.support.stored_jobs import complete_next, queue_job
 
@@ -103,6 +113,54 @@ def transfer(deployment: Deployment, scale: float) -> None:
     )
 
 
+def cost(deployment: Deployment, scale: float) -> None:
+    """CPU that moves a model from `opweld submit` to its output folder, the job's own aside."""
+    sizes = {"small": 1, "large": int(1024 * scale)}
+    for name, mebibytes in sizes.items():
+        _write_table_model(deployment.folder / name, mebibytes)
+    releases = {"first release": first_release.environment()["PYTHONPATH"], "this one": ""}
+    for setup, url in (("private Redis", ""), ("own Redis", deployment.settings["redis_url"])):
+        for release, path in releases.items():
+            opweld = ("env", f"PYTHONPATH={path}", *OPWELD)
+            api = deployment.start_api((*opweld, "serve"), redis_url=url)
+            eventually(lambda api=api: api.get("/v1/workers").json()["workers"])
+            small, large = (_moving_seconds(deployment, api, opweld, name) for name in sizes)
+            per_gib = (large - small) * 1024 / (sizes["large"] - sizes["small"])
+            print(f"{setup}, {release}: {per_gib:.1f} s of CPU for each GiB", flush=True)
+            api.process.stop(signal.SIGTERM)
+
+
+def _write_table_model(folder: Path, mebibytes: int) -> None:
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        table (int64[N] x) => (float[N, 256] y) { y = Gather(w, x) }""")
+    weights = np.random.default_rng(0).random((mebibytes * 1024, 256), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="w.data")
+
+
+def _moving_seconds(deployment: Deployment, api: Api, opweld: Sequence[str], model: str) -> float:
+    servers = [
+        api.process,
+        *api.process.children(),
+        psutil.Process(deployment.redis.info()["process_id"]),
+    ]
+
+    def spent() -> float:
+        # The children of Redis rewrite its file, and ours is the client. A worker's are the job.
+        parents = [psutil.Process(), *(p for p in servers if p.name() == "redis-server")]
+        own = sum(sum(process.cpu_times()[:2]) for process in servers)
+        return own + sum(sum(process.cpu_times()[2:4]) for process in parents)
+
+    before, out = spent(), deployment.folder / "out"
+    submit = [*opweld, "submit", deployment.folder / model, "-o", out, "--no-benchmark", "--json"]
+    done = subprocess.run([*submit, "--url", str(api.base_url)], capture_output=True, check=True)
+    seconds = spent() - before
+    api.delete(json.loads(done.stdout)["links"]["self"])
+    shutil.rmtree(out)
+    return seconds
+
+
 def _peak_bytes(pid: int) -> int:
     return int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024
 
@@ -145,7 +203,7 @@ def jobs(deployment: Deployment, scale: float) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (polling, transfer, listing, jobs)}
+    parts = {part.__name__: part for part in (polling, transfer, cost, listing, jobs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--scale", type=float, default=1, help="of sizes, counts and times")

@@ -47,6 +47,7 @@ class Links(BaseModel):
     cancel: str | None = None
     result: str | None = None
     report: str | None = None
+    pattern: str | None = None
 
 
 class Job(BaseModel):
@@ -57,6 +58,7 @@ class Job(BaseModel):
     waiting_for: str | None = Field(default=None, description="What holds the job up, in words.")
     label: str | None = None
     filename: str = Field(description="The name of the uploaded model.")
+    pattern: str | None = Field(default=None, description="The name of a match job's pattern.")
     arch: str
     config: dict[str, Any] = Field(description="The settings that were sent.")
     attempts: int = Field(description="How many times a worker has started it.")

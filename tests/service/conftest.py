@@ -7,7 +7,7 @@ from tests.support.deployment import Deployment
 def shared_deployment(tmp_path_factory):
     """A Redis and an API with no worker, for a module's tests to share."""
     with Deployment(tmp_path_factory.mktemp("service")) as deployment:
-        deployment.start_redis()
+        deployment.redis_process = deployment.start_redis()
         deployment.api = deployment.start_api(
             tokens="alice,bob", token="alice", max_upload_size="8MiB", max_queued_jobs=20
         )

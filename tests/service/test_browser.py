@@ -1,39 +1,38 @@
 """Swagger UI, the page at / and the report, in a real Chromium."""
 
-import io
 import json
-import shutil
-import tarfile
 
 import pytest
 import tensorflow as tf
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from opweld.recipes import parse_pattern
 from tests.support.blocks import leaky
-from tests.support.deployment import PATIENCE, eventually
+from tests.support.browsers import MARKUP, chromium, needs_chromium, new_page
+from tests.support.deployment import eventually
 from tests.support.graphs import export, placeholder
 from tests.support.job_models import small_model
 
-CHROMIUM = shutil.which("chromium")
-OFFLINE = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
-MARKUP = "<img src=x onerror=alert(1)>"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
+pytestmark = needs_chromium
+# Cells that are out of view, or whose text breaks into a few letters a line.
+SQUEEZED = """cells => cells.filter(cell => {
+    const {width, right} = cell.getBoundingClientRect();
+    const longest = Math.max(...cell.innerText.split(/\\s/).map(word => word.length));
+    return right > innerWidth || width < 5.5 * Math.min(longest, 14);
+}).map(cell => cell.innerText)"""
 
 
 @pytest.fixture
 def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        page = browser.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
-        expect.set_options(timeout=PATIENCE * 1000)
+    with chromium() as browser, new_page(browser) as page:
         yield page
-        browser.close()
+
+
+def assert_readable_on_a_phone(page, screenshot):
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.screenshot(path=screenshot, full_page=True)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.locator("td").evaluate_all(SQUEEZED) == []
 
 
 def submit_from_swagger(page, operation, **fields):
@@ -59,9 +58,8 @@ def test_from_swagger_ui_to_the_report(deployment, page, tmp_path):
     deployment.start_redis()
     api = deployment.start_api(tokens="alice,bob", token="alice")
     deployment.start_worker()
-    requested, dialogs = [], []
+    requested = []
     page.on("request", lambda request: requested.append(request.url))
-    page.on("dialog", lambda dialog: dialogs.append(dialog.message) or dialog.dismiss())
 
     page.goto(f"{api.base_url}/docs")
     page.get_by_role("button", name="Authorize", exact=True).click()
@@ -94,8 +92,7 @@ def test_from_swagger_ui_to_the_report(deployment, page, tmp_path):
     page.get_by_role("link", name="Report").click()
     expect(page.locator("body")).to_contain_text("Outputs are equal")
     expect(page.locator("svg").first).to_be_visible()
-    page.screenshot(path=tmp_path / "report.png", full_page=True)
-    assert not dialogs
+    assert_readable_on_a_phone(page, tmp_path / "report.png")
     assert all(url.startswith((str(api.base_url), "data:", "blob:")) for url in requested)
 
 
@@ -114,14 +111,15 @@ def test_extract_match_and_replace_from_swagger_ui(deployment, page, tmp_path):
         job = api.ended(submit_from_swagger(page, operation, model=model, **fields)["id"])
         assert (job["kind"], job["error"]) == (operation, None)
         page.goto(f"{api.base_url}{job['links']['report']}")
-        page.screenshot(path=tmp_path / f"{operation}.png", full_page=True)
+        assert_readable_on_a_phone(page, tmp_path / f"{operation}.png")
         return job
 
     extracted = run("extract", seeds="end", barriers="start")
     assert page.get_by_role("img").bounding_box()["height"] > 100
-    with tarfile.open(fileobj=io.BytesIO(api.get(extracted["links"]["result"]).content)) as tar:
-        tar.extractall(tmp_path, filter="data")
-    pattern = tmp_path / "pattern.yaml"
+    page.goto(f"{api.base_url}/jobs/{extracted['id']}")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="pattern.yaml").click()
+    download.value.save_as(pattern := tmp_path / download.value.suggested_filename)
 
     assert run("match", pattern=pattern)["summary"]["matches"] == 2
     expect(page.locator("table")).to_contain_text("other")

@@ -2,7 +2,6 @@
 
 import hashlib
 import platform
-import subprocess
 
 import fsspec
 import psutil
@@ -12,6 +11,7 @@ from tests.support import rigged_worker
 from tests.support.deployment import error_of, eventually, free_port
 from tests.support.job_models import BRIEFLY_TIMED, UNTIMED, small_model
 from tests.support.s3 import needs_s3, start_s3
+from tests.support.tls import new_certificate
 
 
 def workers(api):
@@ -36,10 +36,7 @@ def test_a_job_waits_for_its_architecture(deployment):
 
 
 def test_a_remote_redis_with_tls_and_a_password(deployment, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
-    openssl = ["openssl", "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=test"]
-    openssl += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run(openssl, check=True, capture_output=True)
+    (key, certificate), port = new_certificate(tmp_path), free_port()
     deployment.start_redis(
         *("--bind", "127.0.0.1", "--tls-port", str(port), "--tls-auth-clients", "no"),
         *("--tls-key-file", key, "--tls-cert-file", certificate),

@@ -1,5 +1,6 @@
 """What `POST /v1/jobs` accepts, and how it refuses the rest."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,14 @@ def test_a_job_is_queued_with_its_files(api, cluster):
 def test_the_config_is_a_field_or_a_file(api, config):
     job = api.post("/v1/jobs", files=[MODEL, ("config", config)]).json()
     assert (job["arch"], job["config"]) == ("aarch64", {"arch": "aarch64"})
+
+
+def test_a_large_upload_is_stored_whole(deployment):
+    deployment.start_redis()
+    cluster, content = deployment.cluster(), random.Random(0).randbytes(17 * 2**20)
+    job_id = deployment.start_api().start(content)
+    (upload,) = cluster.jobs.get([job_id])[job_id].spec.uploads
+    assert b"".join(cluster.artifacts.read(upload.artifact)) == content
 
 
 def test_fields_that_were_left_blank_are_absent(api, cluster):

@@ -7,13 +7,15 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from opweld_service.api import downloads, jobs, metrics, page, status, submitting
+from opweld_service.api import downloads, jobs, metrics, status, submitting
 from opweld_service.api.auth import PUBLIC_PATHS, STATIC, AuthMiddleware
 from opweld_service.api.context import Context
+from opweld_service.api.pages import jobs as job_pages
+from opweld_service.api.pages import login, swagger
 from opweld_service.api.problems import documented, handle_errors
 
 _DESCRIPTION = """Upload a TensorFlow or ONNX model, poll its job, and download a faster model that
-gives the same outputs. [Jobs and workers](/)."""
+gives the same outputs. [Jobs and workers](/): a login there holds here too."""
 
 
 def create_app(context: Context) -> FastAPI:
@@ -27,15 +29,15 @@ def create_app(context: Context) -> FastAPI:
         version="1",
         description=_DESCRIPTION,
         openapi_tags=[{"name": "jobs"}, {"name": "service"}],
+        docs_url=None,
         redoc_url=None,
         static_url=STATIC,
         lifespan=lifespan,
-        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
     )
     app.state.context = context
     app.include_router(status.probes)
     guarded = documented("unauthorized", "unavailable")
-    for routes in (submitting, jobs, downloads, status, metrics, page):
+    for routes in (submitting, jobs, downloads, status, metrics, job_pages, login, swagger):
         app.include_router(routes.router, responses=guarded)
     handle_errors(app)
     app.add_middleware(AuthMiddleware, tokens=context.tokens)

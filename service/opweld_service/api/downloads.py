@@ -1,9 +1,11 @@
 """The routes that stream a job's files out of the store."""
 
 import base64
+import io
 import itertools
 import re
-from typing import Literal
+import tarfile
+from typing import IO, Literal, cast
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
@@ -12,7 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from opweld_service.api.context import context_of
 from opweld_service.api.problems import Refusal, documented
 from opweld_service.api.views import pacing
-from opweld_worker.records import FINAL_STATES, Artifact
+from opweld_worker.records import FINAL_STATES, Artifact, JobRecord
 from opweld_worker.results import REPORT_HTML, REPORT_JSON, RESULT
 
 router = APIRouter(
@@ -24,6 +26,8 @@ router = APIRouter(
 
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,20})-([0-9]{0,20})")
 _GZIP = {"content": {"application/gzip": {"schema": {"type": "string", "format": "binary"}}}}
+_YAML = {"content": {"application/yaml": {"schema": {"type": "string"}}}}
+_PATTERN = "pattern.yaml"
 # The page was written beside an untrusted model, so it gets no origin and no network.
 _REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -50,7 +54,27 @@ async def get_report(
     return await _stream(request, await _artifact(request, id, name), media_type, headers)
 
 
+@router.get("/v1/jobs/{id}/pattern", response_class=Response, responses={200: _YAML})
+async def get_pattern(request: Request, id: str) -> Response:
+    """The pattern.yaml of an extract job's result."""
+    job = await _succeeded(request, id)
+    if job.spec.kind != "extract":
+        raise Refusal("not_found", "only an extract job has a pattern in its result")
+
+    def unpack() -> bytes:
+        archive = b"".join(context_of(request).cluster.artifacts.read(job.outcome.files[RESULT]))
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            return cast(IO[bytes], tar.extractfile(_PATTERN)).read()
+
+    headers = {"Content-Disposition": f'attachment; filename="{_PATTERN}"'}
+    return Response(await run_in_threadpool(unpack), 200, headers, "application/yaml")
+
+
 async def _artifact(request: Request, job_id: str, name: str) -> Artifact:
+    return (await _succeeded(request, job_id)).outcome.files[name]
+
+
+async def _succeeded(request: Request, job_id: str) -> JobRecord:
     job, _ = await context_of(request).find(request, job_id)
     if job.state not in FINAL_STATES:
         raise Refusal("not_ready", f"the job is still {job.state}", pacing(job))
@@ -58,7 +82,7 @@ async def _artifact(request: Request, job_id: str, name: str) -> Artifact:
         error = job.outcome.error
         cause = f"failed: {error.message}" if error else "was cancelled"
         raise Refusal("no_result", f"the job {cause}")
-    return job.outcome.files[name]
+    return job
 
 
 async def _stream(

@@ -2,8 +2,9 @@
 text or a file, ignore misspelled fields, and report a full disk as the client's mistake."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import mmap
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
@@ -15,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from opweld.errors import unknown
 from opweld_service.api.problems import Refusal
+from opweld_worker.artifacts import BLOCK
 from opweld_worker.errors import StorageFullError
 from opweld_worker.stores import is_disk_full, readable
 
@@ -22,6 +24,7 @@ _MAX_TEXT_BYTES = 2**20
 _MAX_FILES = 100
 _MAX_TEXTS = 20
 _STALL_SECONDS = 60
+_CUT_BYTES = 2**23
 
 Form = dict[str, list[UploadFile]]
 
@@ -143,6 +146,20 @@ def _arrange(parts: Sequence[tuple[str, str | UploadFile]], fields: dict[str, Fi
         if len(form[name]) > 1 and not field.repeats:
             raise Refusal("invalid_request", f"the field {name!r} is given more than once")
     return form
+
+
+def move_content(part: UploadFile, write: Callable[[bytes], object]) -> None:
+    """Reads a part for the last time. What has been read is cut out of its file, so that it need
+    never reach the disk, and its place in the page cache serves the copy."""
+    while block := part.file.read(BLOCK):
+        write(block)
+        if (end := part.file.tell()) % _CUT_BYTES == 0:
+            # Not every file system can make holes.
+            with (
+                suppress(OSError),
+                mmap.mmap(part.file.fileno(), _CUT_BYTES, offset=end - _CUT_BYTES) as spent,
+            ):
+                spent.madvise(mmap.MADV_REMOVE)
 
 
 async def small_content(form: Form, name: str) -> bytes:

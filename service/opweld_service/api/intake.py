@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import secrets
-import shutil
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from starlette.datastructures import UploadFile
 from opweld.errors import OpweldError
 from opweld_service.api.auth import owner
 from opweld_service.api.context import Context, context_of
-from opweld_service.api.forms import Field, Form, declared_size, read_form, text
+from opweld_service.api.forms import Field, Form, declared_size, move_content, read_form, text
 from opweld_service.api.problems import Refusal
 from opweld_service.api.views import job_view, pacing
 from opweld_worker.cluster import Cluster
@@ -31,13 +30,12 @@ logger = logging.getLogger(__name__)
 MAX_LABEL = 200
 MODEL = Field(
     "model",
-    "A zip, tar or tar.gz of a model, a frozen graph, or an ONNX model.",
+    "A frozen graph, an ONNX model, or a zip, tar, tar.gz, tar.xz or tar.zst of a model.",
     file=True,
     required=True,
 )
 LABEL = Field("label", f"Up to {MAX_LABEL} characters, to find the job by.")
 _MAX_FILENAME = 255
-_BLOCK = 2**20
 
 _Files = list[tuple[str, UploadFile]]
 
@@ -51,6 +49,10 @@ class JobForm:
 
 
 async def accept(request: Request, job_form: JobForm, key: str | None) -> Response:
+    return await _accepted(context_of(request), await queue(request, job_form, key))
+
+
+async def queue(request: Request, job_form: JobForm, key: str | None) -> JobRecord:
     context = context_of(request)
     limit = context.settings.max_upload_size
     earlier = await context.ask(_admit, context, owner(request), key, declared_size(request, limit))
@@ -70,8 +72,8 @@ async def accept(request: Request, job_form: JobForm, key: str | None) -> Respon
             arch=options.get("arch", "any"),
             options=options,
         )
-        if key:
-            spec.fingerprint = await run_in_threadpool(_fingerprint, spec, files)
+        if earlier:
+            spec.fingerprint = _fingerprint(spec, await run_in_threadpool(_digests, files))
         job = earlier or await run_in_threadpool(_create, context.cluster, spec, files, key)
 
     if job.spec.fingerprint != spec.fingerprint:
@@ -79,7 +81,7 @@ async def accept(request: Request, job_form: JobForm, key: str | None) -> Respon
             "idempotency_conflict",
             f"this Idempotency-Key was used for job {job.id}, with other files or settings",
         )
-    return await _accepted(context, job)
+    return job
 
 
 def _admit(context: Context, owner: str, key: str | None, size: int) -> JobRecord | None:
@@ -101,12 +103,14 @@ async def _label(form: Form) -> str | None:
     return label or None
 
 
-def _fingerprint(spec: JobSpec, files: _Files) -> str:
-    digests = []
-    for field, part in files:
-        digest = hashlib.file_digest(cast(BufferedIOBase, part.file), "sha256")
-        digests.append((field, digest.hexdigest()))
-        part.file.seek(0)
+def _digests(files: _Files) -> list[tuple[str, str]]:
+    return [
+        (field, hashlib.file_digest(cast(BufferedIOBase, part.file), "sha256").hexdigest())
+        for field, part in files
+    ]
+
+
+def _fingerprint(spec: JobSpec, digests: list[tuple[str, str]]) -> str:
     content = json.dumps([spec.kind, spec.options, digests], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()
 
@@ -116,9 +120,13 @@ def _create(cluster: Cluster, spec: JobSpec, files: _Files, key: str | None) -> 
     with cluster.artifacts.new_folder(job_id) as folder:
         for index, (field, part) in enumerate(files):
             writer = cluster.artifacts.writer(folder, f"{field}-{index}")
-            shutil.copyfileobj(part.file, writer, _BLOCK)
+            move_content(part, writer.write)
             filename = (part.filename or field).rpartition("/")[2][-_MAX_FILENAME:]
             spec.uploads.append(Upload(field=field, filename=filename, artifact=writer.finish()))
+        if key:
+            spec.fingerprint = _fingerprint(
+                spec, [(u.field, u.artifact.sha256) for u in spec.uploads]
+            )
         job = cluster.jobs.create(job_id, spec, folder, key)
     logger.info("job accepted", extra={"job_id": job.id, "kind": spec.kind, "label": spec.label})
     return job
@@ -135,11 +143,14 @@ async def _accepted(context: Context, job: JobRecord) -> Response:
         202,
         {"Location": view.links.self, **pacing(job)},
         "application/json",
-        BackgroundTask(_wake_workers, context),
+        wake_workers(context),
     )
 
 
-async def _wake_workers(context: Context) -> None:
-    # If this fails, the reaper publishes instead.
-    with suppress(OpweldError):
-        await context.ask(context.cluster.broker.wake_workers)
+def wake_workers(context: Context) -> BackgroundTask:
+    async def wake() -> None:
+        # If this fails, the reaper publishes instead.
+        with suppress(OpweldError):
+            await context.ask(context.cluster.broker.wake_workers)
+
+    return BackgroundTask(wake)

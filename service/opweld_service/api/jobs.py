@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -11,12 +12,13 @@ from starlette.background import BackgroundTask
 
 from opweld.config import Arch, validate_config
 from opweld_service.api.auth import owner
-from opweld_service.api.context import context_of, unknown_job
+from opweld_service.api.context import Context, context_of, unknown_job
 from opweld_service.api.intake import MAX_LABEL
 from opweld_service.api.problems import Refusal, documented
 from opweld_service.api.views import job_view, pacing
 from opweld_service.schemas import Job, JobPage, Kind, State
-from opweld_worker.records import FINAL_STATES
+from opweld_worker.errors import StorageFullError
+from opweld_worker.records import FINAL_STATES, JobRecord
 
 logger = logging.getLogger(__name__)
 router = APIRouter(tags=["jobs"], responses=documented("not_found", "invalid_request"))
@@ -24,6 +26,7 @@ router = APIRouter(tags=["jobs"], responses=documented("not_found", "invalid_req
 CURSOR = r"^[0-9]{1,12}\.[0-9]{6}$"
 _MAX_WAIT_SECONDS = 300
 _WAIT_STEP_SECONDS = 0.25
+_FULL_DISK_TRIES = 12
 
 
 @router.get("/v1/jobs/{id}", response_model=Job)
@@ -117,7 +120,23 @@ async def cancel_job(request: Request, id: str) -> Response:
 async def delete_job(request: Request, id: str) -> Response:
     """Stops the job if it has not ended, and deletes it with its files."""
     context = context_of(request)
-    await context.find(request, id)
-    await context.ask(context.cluster.jobs.delete, id)
+    job, _ = await context.find(request, id)
+    try:
+        await context.ask(context.cluster.jobs.delete, id)
+    except StorageFullError:
+        await _delete_on_a_full_disk(context, job)
     logger.info("job deleted", extra={"job_id": id})
     return Response(status_code=204, background=BackgroundTask(context.cluster.artifacts.try_sweep))
+
+
+async def _delete_on_a_full_disk(context: Context, job: JobRecord) -> None:
+    """Redis refuses every change until its disk has room, which the job's files may give it."""
+    with suppress(StorageFullError):
+        for folder in job.folders:
+            await context.ask(context.cluster.artifacts.store.delete, folder)
+    # Redis tries its disk again once a second.
+    for _ in range(_FULL_DISK_TRIES):
+        with suppress(StorageFullError):
+            return await context.ask(context.cluster.jobs.delete, job.id)
+        await asyncio.sleep(_WAIT_STEP_SECONDS)
+    await context.ask(context.cluster.jobs.delete, job.id)

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import tempfile
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -42,6 +43,10 @@ def listen(settings: Settings) -> socket.socket:
 def serve_api(settings: Settings, listener: socket.socket) -> None:
     context = Context(settings)
     context.spool.mkdir(exist_ok=True)
+    # An upload has a name there only for an instant, on some file systems, and never needs it.
+    for leftover in context.spool.iterdir():
+        with suppress(OSError):
+            leftover.unlink()
     # Starlette spools uploads here. /tmp is often small, or is memory.
     tempfile.tempdir = str(context.spool.absolute())
     server = _Server(context)

@@ -91,7 +91,7 @@ async def _config_and_selection(form: Form) -> dict[str, Any]:
 
 
 _LOADING = Field("config", "JSON or YAML, for `signatures`, `tags` or `outputs`. Rarely needed.")
-_OPTIMIZE = JobForm(
+OPTIMIZE = JobForm(
     "optimize",
     [
         MODEL,
@@ -126,10 +126,10 @@ _MATCH = JobForm(
 )
 
 
-@router.post("/v1/jobs", **_route(_OPTIMIZE))
+@router.post("/v1/jobs", **_route(OPTIMIZE))
 async def optimize(request: Request, key: IdempotencyKey = None) -> Response:
     """Queues a model to be optimized, verified and timed."""
-    return await accept(request, _OPTIMIZE, key)
+    return await accept(request, OPTIMIZE, key)
 
 
 @router.post("/v1/jobs/extract", **_route(_EXTRACT))

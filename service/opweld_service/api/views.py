@@ -21,6 +21,7 @@ def job_view(job: JobRecord, workers: list[WorkerInfo]) -> Job:
         waiting_for=_waiting_for(job, workers),
         label=job.spec.label,
         filename=job.spec.uploads[0].filename,
+        pattern=next((u.filename for u in job.spec.uploads if u.field == "pattern"), None),
         arch=job.spec.arch,
         config=job.spec.options,
         attempts=job.attempts,
@@ -38,6 +39,7 @@ def job_view(job: JobRecord, workers: list[WorkerInfo]) -> Job:
             cancel=None if job.state in FINAL_STATES else f"{path}/cancel",
             result=f"{path}/result" if result else None,
             report=f"{path}/report" if result else None,
+            pattern=f"{path}/pattern" if result and job.spec.kind == "extract" else None,
         ),
     )
 
