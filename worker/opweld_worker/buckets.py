@@ -78,7 +78,8 @@ class S3Store(BucketStore):
             while keys := self._keys(path):
                 if keys == deleted:
                     raise UnavailableError(f"the store still lists {path} after deleting it")
-                for key in keys:
+                # Some servers keep a folder as an object too.
+                for key in (*keys, path.partition("/")[2]):
                     self._call("delete_object", Key=key)
                 deleted = keys
 

@@ -12,7 +12,7 @@ from opweld_worker.stores import readable
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.ChoiceLoader(
-        [jinja2.PackageLoader(__package__), jinja2.PackageLoader("opweld.report")]
+        [jinja2.PackageLoader(name) for name in (__package__, "opweld_worker", "opweld.report")]
     ),
     autoescape=True,
     trim_blocks=True,
