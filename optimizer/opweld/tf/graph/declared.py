@@ -10,6 +10,7 @@ from opweld.tf.graph.shape_rules import BROADCASTING_OPS, SHAPED_LIKE_FIRST_INPU
 _FOLLOWS = {
     **dict.fromkeys([*SHAPED_LIKE_FIRST_INPUT, *REDUCTIONS], slice(1)),
     **dict.fromkeys(["ExpandDims", "OneHot", "Squeeze", "StridedSlice", "Transpose"], slice(1)),
+    **dict.fromkeys(["SparseToDense", "Where"], slice(1)),
     **dict.fromkeys([*BROADCASTING_OPS, "ConcatV2", "Pack", "SelectV2"], slice(None)),
     **dict.fromkeys(["GatherV2", "LookupTableFindV2", "ResourceGather"], slice(1, 2)),
 }

@@ -14,7 +14,16 @@ from tensorflow.python.grappler import tf_optimizer
 
 from opweld.tf.graph import opdefs
 from opweld.tf.graph.graph import Graph
-from opweld.tf.graph.nodes import ARGUMENT, FED, SINK, Node, Tensor, post_order, skip_identities
+from opweld.tf.graph.nodes import (
+    ARGUMENT,
+    FED,
+    PLACEHOLDERS,
+    SINK,
+    Node,
+    Tensor,
+    post_order,
+    skip_identities,
+)
 from opweld.tf.graph.patterns import commutes
 from opweld.tf.graph.protos import called_functions, split_name, write_function, write_node
 from opweld.tf.graph.shape_rules import BROADCASTING_OPS, UNARY_OPS
@@ -93,7 +102,7 @@ class _Question:
 
     def _write(self, node: Node, protos: Any) -> None:
         weight = weight_of(node[0]) if node.op == "Const" else None
-        if node.op in (ARGUMENT, FED) and len(node.dtypes) == 1:
+        if node.op in (ARGUMENT, FED, *PLACEHOLDERS) and len(node.dtypes) == 1:
             _add(protos, node.name, "Placeholder", dtype=node.dtypes[0], shape=None)
         elif weight and weight.nbytes > _LARGEST_FOLDED_BYTES:
             _add(protos, node.name, "VariableV2", dtype=weight.dtype, shape=weight.shape)

@@ -322,10 +322,10 @@ def _step(
 ) -> str | list[list[tuple[Pattern, Tensor]]]:
     """Binds one pattern. Gives the alternative lists of further goals, or why it cannot."""
     source = through(tensor)
-    if isinstance(pattern, Op | Output):
-        return _step_into_op(pattern, tensor if tensor.op in root_ops(pattern) else source, bound)
     if source != skip_identities(tensor):
         tensor = source
+    if isinstance(pattern, Op | Output):
+        return _step_into_op(pattern, tensor if tensor.op in root_ops(pattern) else source, bound)
     if pattern in bound:
         return [[]] if through(bound[pattern]) == source else _reused(bound[pattern], source)
     if isinstance(pattern, OneOf):

@@ -1,5 +1,6 @@
 """The last edits before a graph is written, which make a server run it as the passes left it."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from opweld.kernels.libraries import is_own_op
@@ -15,7 +16,6 @@ from opweld.tf.graph.nodes import (
     SIZE_OPS,
     Node,
     Tensor,
-    ancestors,
     post_order,
     skip_identities,
 )
@@ -28,36 +28,50 @@ def put_checks_first(graph: Graph) -> None:
 
     Some kernels crash on input that their callers are meant to have checked.
     """
-    sinks = list(graph.sinks.values())
-    checks = {c for sink in sinks for c in sink.controls if is_check(c)}
+    awaited = (control for sink in graph.sinks.values() for control in sink.controls)
+    checks = list(filter(is_check, dict.fromkeys(awaited)))
     if not checks:
         return
-    needed = {sink: set(ancestors([sink])) for sink in sinks}
-    for check in [node for node in graph.ordered() if node in checks]:
-        # An output that never waited for this check must not come to fail with it.
-        free = set(ancestors([check]))
-        reads = {node for node in _data_ancestors(check) if node.op in _SOURCES}
-        free.update(*(nodes for nodes in needed.values() if check not in nodes))
-        waiting = {check}
-        for node in graph.ordered():
-            if not waiting.isdisjoint(node.operands):
-                waiting.add(node)
-            elif any(tensor.node in reads for tensor in node.inputs):
-                if node in free or node.op in _SOURCES or not _can_wait(node):
-                    reads.add(node)
-                else:
-                    graph.connect(node, controls=[*node.controls, check])
-                    waiting.add(node)
+    # Each check comes as early as it can, and every new edge points forwards: no cycle.
+    order = list(post_order([*checks, *graph.ordered()]))
+    # Sets of checks and of outputs are bit masks, which keeps thousands of checks cheap.
+    bits = {check: 1 << at for at, check in enumerate(checks)}
+    serves = _downstream(order, {s: 1 << at for at, s in enumerate(graph.sinks.values())}, True)
+    checked_by = _downstream(order, bits, False)
+    related: Counter[Node] = Counter()
+    covered: Counter[Node] = Counter()
+    placed = 0
+    for node in order:
+        related[node] = checked_by[node] if node.op in _SOURCES else 0
+        for tensor in () if node.op in _SOURCES else node.inputs:
+            related[node] |= related[tensor.node]
+        for operand in () if node.op in _SOURCES else node.operands:
+            covered[node] |= covered[operand]
+        missing = related[node] & placed & ~covered[node] if _can_wait(node) else 0
+        while missing:
+            check = checks[missing.bit_length() - 1]
+            # An output that never waited for this check must not come to fail with it.
+            if not serves[node] & ~serves[check]:
+                graph.connect(node, controls=[*node.controls, check])
+                covered[node] |= covered[check]
+            missing &= ~(covered[node] | bits[check])
+        covered[node] |= bits.get(node, 0)
+        placed |= bits.get(node, 0)
 
 
-def _data_ancestors(node: Node) -> list[Node]:
-    return list(post_order([node], lambda n: [tensor.node for tensor in n.inputs]))
+def _downstream(order: list[Node], marks: dict[Node, int], by_controls: bool) -> Counter[Node]:
+    """For each node, its own mark and those of all that it feeds."""
+    masks = Counter(marks)
+    for node in reversed(order):
+        for operand in node.operands if by_controls else (t.node for t in node.inputs):
+            masks[operand] |= masks[node]
+    return masks
 
 
 def _can_wait(node: Node) -> bool:
     """A control edge must stay within one TensorFlow 1 loop."""
     inside = any(node.graph.guards.in_loop(tensor.node) for tensor in node.inputs)
-    return not inside and node.op not in (SINK, "Merge")
+    return not inside and node.op not in (SINK, "Merge", *_SOURCES)
 
 
 def check_assumed_sizes(graph: Graph) -> None:
@@ -105,8 +119,9 @@ def _hide_constant(tensor: Tensor) -> Tensor:
     source, graph = skip_identities(tensor), tensor.node.graph
     if source.op != "Const":
         return tensor
+    relays = post_order([tensor.node], lambda node: [t.node for t in node.inputs])
     hidden = graph.insert("HostConst", [], source.node.attrs, source.node.name)
-    graph.connect(hidden, controls=[c for n in _data_ancestors(tensor.node) for c in n.controls])
+    graph.connect(hidden, controls=[c for n in relays for c in n.controls])
     return hidden[0]
 
 
