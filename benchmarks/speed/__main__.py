@@ -13,7 +13,7 @@ from benchmarks.speed import chart, tables
 from benchmarks.speed.cases import RESULT, Case, Result, find_cases
 from opweld.measure.benchmark import environment
 
-_PACKAGES = ("tensorflow", "tensorflow-cpu", "tf2onnx", "onnxruntime")
+_PACKAGES = ("tensorflow", "tensorflow-cpu", "tf2onnx", "onnxruntime", "onnxslim")
 
 
 def _step(module: str, case: Case, work: Path, *arguments: str) -> None:
@@ -69,8 +69,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if empty := [path for path in arguments.cases if not (path.is_dir() and find_cases(path))]:
         parser.error(f"{empty[0]} holds no case: a folder with a model and requests.json")
-    if "tf2onnx" not in _versions():
-        parser.error("tf2onnx is missing: pip install -e '.[bench]'")
+    if missing := {"tf2onnx", "onnxslim"} - _versions().keys():
+        parser.error(f"{min(missing)} is missing: pip install -e '.[bench]'")
     cases = {case.name: case for path in arguments.cases for case in find_cases(path)}
     work = arguments.work.resolve()
     if any(case.folder.is_relative_to(work / name) for name, case in cases.items()):

@@ -1,20 +1,24 @@
-"""A case is a folder with `model/` or `model.pb`, `requests.json` and `about.json`."""
+"""A case is a folder with a model, `requests.json` and `about.json`."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from pydantic import BaseModel
 
 from opweld import Config
 from opweld.backend import Source
+from opweld.passes import Format
 
 RESULT = "result.json"
-BATCHES = (1, 128, 512)
-TARGETS = ("native", "portable", "kunpeng")
-XLA, ONNX = "XLA", "ONNX Runtime"
-CONTENDERS = (XLA, ONNX, *TARGETS)
+BATCHES = (1, 128)
+RUNS = 5
+XLA, ONNX, SLIM = "XLA", "ONNX Runtime", "onnxslim"
+# By model format. The first target is the one with opweld's kernels.
+PEERS = {"tensorflow": (XLA, ONNX), "onnx": (SLIM,)}
+TARGETS = {"tensorflow": ("native", "portable"), "onnx": ("onnxruntime", "portable")}
 CONCURRENT_BATCH, THREADED_BATCH = 128, 512
 
 
@@ -47,6 +51,8 @@ class Case:
 def model_in(folder: Path) -> Source:
     if (folder / "model.pb").exists():
         return Source("frozen_graph", folder / "model.pb")
+    if (folder / "model.onnx").exists():
+        return Source("onnx", folder / "model.onnx")
     return Source("saved_model", folder / "model")
 
 
@@ -56,13 +62,21 @@ def find_cases(path: Path) -> list[Case]:
 
 
 class Result(BaseModel):
-    """Speed-ups over stock TensorFlow, by contender."""
+    """Speed-ups over the original in its stock runtime, by contender."""
 
+    format: Format = "tensorflow"
     stock_us: list[float] = []
-    speedups: dict[str, list[float]] = {}
+    # For each batch size, one figure a run.
+    runs: dict[str, list[list[float]]] = {}
     two_clients: dict[str, float] = {}
     default_threads: dict[str, float] = {}
     failures: dict[str, str] = {}
+
+    @property
+    def speedups(self) -> dict[str, list[float]]:
+        """The median at each batch size, of the contenders that never failed."""
+        kept = {name: runs for name, runs in self.runs.items() if name not in self.failures}
+        return {name: list(map(median, runs)) for name, runs in kept.items()}
 
     @classmethod
     def read(cls, work: Path) -> "Result":

@@ -6,19 +6,17 @@ from pathlib import Path
 
 from jinja2 import Template
 
-from benchmarks.speed.cases import BATCHES, CONTENDERS, Result
+from benchmarks.speed.cases import BATCHES, ONNX, SLIM, XLA, Result
 
-_COLORS = dict(
-    zip(CONTENDERS, ("#8a93a3", "#d98a1f", "#2459d6", "#1a9c6b", "#a557c9"), strict=True)
-)
-_PANEL_WIDTH = 220
+_COLORS = {
+    **{XLA: "#8a93a3", ONNX: "#d98a1f", SLIM: "#c9484d"},
+    **{"native": "#2459d6", "portable": "#1a9c6b", "onnxruntime": "#a557c9"},
+}
+_PANEL_WIDTH = 340
 
 
 def draw(results: Mapping[str, Result]) -> str:
-    rows = {
-        name: {who: values for who, values in result.speedups.items() if who not in result.failures}
-        for name, result in results.items()
-    }
+    rows = {name: result.speedups for name, result in results.items()}
     values = [1, *(value for row in rows.values() for series in row.values() for value in series)]
     low, high = math.log2(min(values)) - 0.5, math.log2(max(values)) + 0.5
     powers = range(math.ceil(low), math.floor(high) + 1)

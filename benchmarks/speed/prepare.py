@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 import opweld
-from benchmarks.speed.cases import ONNX, TARGETS, Case, Result
+from benchmarks.speed.cases import ONNX, SLIM, TARGETS, Case, Result
 from opweld.measure.requests import read_bodies
 
 _OPSET = 17
 _CONVERSION_SECONDS = 120
 
 
-def convert_to_onnx(case: Case, out: Path) -> bool:
+def _tf2onnx(case: Case, out: Path) -> list[str]:
     request = read_bodies(case.requests)[0]
     if case.source.kind == "saved_model":
         signature = request.get("signature_name", "serving_default")
@@ -20,25 +20,24 @@ def convert_to_onnx(case: Case, out: Path) -> bool:
     else:
         inputs, outputs = ",".join(request["inputs"]), ",".join(case.about["outputs"])
         model = ["--graphdef", str(case.source.path), "--inputs", inputs, "--outputs", outputs]
-    command = [sys.executable, "-m", "tf2onnx.convert", *model, f"--opset={_OPSET}"]
-    try:
-        subprocess.run([*command, f"--output={out}"], check=True, timeout=_CONVERSION_SECONDS)
-    except subprocess.SubprocessError:
-        return False
-    return True
+    return ["tf2onnx.convert", *model, f"--opset={_OPSET}", f"--output={out}"]
 
 
 def main(case: Case, work: Path) -> None:
-    result = Result()
-    for target in TARGETS:
-        # Kunpeng's passes are never searched, so timing them here would change nothing.
-        config = case.config(target=target, benchmark=target != "kunpeng")
+    result, out = Result(format=case.source.format), work / "peer.onnx"
+    for target in TARGETS[result.format]:
         try:
+            config = case.config(target=target)
             opweld.optimize(case.source.path, work / target, config, requests=case.requests)
         except opweld.OpweldError as error:
             result.failures[target] = str(error)
-    if not convert_to_onnx(case, work / "model.onnx"):
-        result.failures[ONNX] = "tf2onnx does not convert it"
+    is_onnx = result.format == "onnx"
+    command = ["onnxslim", str(case.source.path), str(out)] if is_onnx else _tf2onnx(case, out)
+    try:
+        subprocess.run([sys.executable, "-m", *command], check=True, timeout=_CONVERSION_SECONDS)
+    except subprocess.SubprocessError:
+        tool = command[0].partition(".")[0]
+        result.failures[SLIM if is_onnx else ONNX] = f"{tool} does not convert it"
     result.write(work)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from benchmarks.speed.cases import (
     BATCHES,
     CONCURRENT_BATCH,
-    CONTENDERS,
+    PEERS,
+    RUNS,
     TARGETS,
     THREADED_BATCH,
     Result,
@@ -15,6 +16,7 @@ from benchmarks.speed.cases import (
 from opweld.report.schema import Environment
 from opweld.report.text import brief, counted, duration, factor
 
+_RUNTIMES = {"tensorflow": "TensorFlow", "onnx": "ONNX Runtime"}
 START, END = "<!-- make bench: start -->", "<!-- make bench: end -->"
 
 
@@ -29,17 +31,11 @@ def section(results: Mapping[str, Result], machine: Environment, chart: str) -> 
     parts = [
         f"Measured on {machine.cpu} ({machine.arch}, {counted(machine.cores, 'core')}), "
         f"with {versions}.",
-        f"![Speed-up over stock TensorFlow, by model]({chart})",
+        f"![Speed-up over the stock runtime, by model]({chart})",
     ]
-    for index, batch in enumerate(BATCHES):
-        rows = ([_escape(name), *_batch_cells(result, index)] for name, result in results.items())
-        parts += [f"### Batch {batch}", _table(["Model", "Stock TensorFlow", *CONTENDERS], rows)]
-    parts += [
-        "### Under load",
-        f"Two clients at once at batch {CONCURRENT_BATCH}, and one client with TensorFlow's "
-        f"default threads at batch {THREADED_BATCH}.",
-        _load_table(results),
-    ]
+    for kind, runtime in _RUNTIMES.items():
+        if own := {name: result for name, result in results.items() if result.format == kind}:
+            parts += [f"### Over stock {runtime}", *_format_tables(own, kind)]
     failures = [
         [_escape(name), contender, _escape(brief(reason, 160))]
         for name, result in results.items()
@@ -50,31 +46,48 @@ def section(results: Mapping[str, Result], machine: Environment, chart: str) -> 
     return "\n\n".join(parts)
 
 
-def _batch_cells(result: Result, index: int) -> list[str]:
-    speedups = {
-        n: values[index] for n, values in result.speedups.items() if n not in result.failures
-    }
-    cells = {name: factor(speedup) for name, speedup in speedups.items()}
-    if speedups:
-        best = max(speedups, key=speedups.__getitem__)
-        cells[best] = f"**{cells[best]}**"
-    stock = duration(result.stock_us[index]) if result.stock_us else "fails"
-    return [stock, *(cells.get(name, "fails") for name in CONTENDERS)]
-
-
-def _load_table(results: Mapping[str, Result]) -> str:
-    headers = [
-        f"{how}, {target}" for how in ("Two clients", "Default threads") for target in TARGETS
-    ]
-    rows = [
-        [_escape(name), *_target_cells(result.two_clients), *_target_cells(result.default_threads)]
+def _format_tables(results: Mapping[str, Result], kind: str) -> list[str]:
+    targets = TARGETS[kind]
+    contenders = (*PEERS[kind], *targets)
+    headers = ["Model", "Stock", *contenders, f"Range, {targets[0]}"]
+    rows = [[_escape(name), *_cells(r, contenders, targets[0])] for name, r in results.items()]
+    loads = [f"{how}, {target}" for how in ("Two clients", "Default threads") for target in targets]
+    load_rows = [
+        [_escape(name)]
+        + [
+            factor(figures[target]) if target in figures else "fails"
+            for figures in (result.two_clients, result.default_threads)
+            for target in targets
+        ]
         for name, result in results.items()
     ]
-    return _table(["Model", *headers], rows)
+    return [
+        f"At batch {_pair(map(str, BATCHES))}, on one thread: the median of {RUNS} runs.",
+        _table(headers, rows),
+        f"Two clients at once at batch {CONCURRENT_BATCH}, and one client with the runtime's "
+        f"default threads at batch {THREADED_BATCH}.",
+        _table(["Model", *loads], load_rows),
+    ]
 
 
-def _target_cells(speedups: Mapping[str, float]) -> list[str]:
-    return [factor(speedups[target]) if target in speedups else "fails" for target in TARGETS]
+def _cells(result: Result, contenders: Sequence[str], ours: str) -> list[str]:
+    speedups = result.speedups
+    best = [max(column) for column in zip(*speedups.values(), strict=True)]
+
+    def figures(name: str) -> Iterable[str]:
+        pairs = zip(speedups.get(name, ()), best, strict=False)
+        return (f"**{factor(own)}**" if own == most else factor(own) for own, most in pairs)
+
+    runs = result.runs[ours] if ours in speedups else []
+    return [
+        _pair(map(duration, result.stock_us)),
+        *(_pair(figures(name)) for name in contenders),
+        _pair(f"{factor(min(run))[:-1]}-{factor(max(run))}" for run in runs),
+    ]
+
+
+def _pair(figures: Iterable[str]) -> str:
+    return " / ".join(figures) or "fails"
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], align: str = "---:") -> str:
