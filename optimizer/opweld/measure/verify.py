@@ -130,7 +130,7 @@ class Verifier:
         for key in broken:
             shape = sample.feeds[key].shape
             spellings = [(*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape]
-            if (meant := next(filter(specs[key].fits, spellings), None)) is None:
+            if not (shape and (meant := next(filter(specs[key].fits, spellings), None))):
                 return broken
             mended[key] = sample.feeds[key].reshape(meant)
         ask = partial(self._ask, self._reference.source, sample, feeds=sample.feeds | mended)
