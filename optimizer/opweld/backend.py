@@ -69,6 +69,8 @@ class Sample:
     probe: Probe | None = None
     # Its rows are those of another sample, so it is no further evidence.
     is_resized: bool = False
+    # From a seed, another request of the same kind, for a model that accepts few kinds.
+    redraw: Callable[[int], Arrays] | None = None
 
 
 @dataclass(frozen=True)

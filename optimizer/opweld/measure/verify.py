@@ -19,7 +19,7 @@ from opweld.measure.runner import Outcome, RunError
 from opweld.report.schema import OutputCheck, SignatureCheck, Verification
 from opweld.report.text import brief, counted
 
-_FEWEST_SAMPLES = 4
+FEWEST_SAMPLES = 4
 # Chance can make the original repeat itself this often, or the result miss it, but not both.
 _REPEATS = 24
 _UNINITIALIZED = re.compile("not initialized|uninitialized", re.IGNORECASE)
@@ -248,7 +248,7 @@ def _conclude(name: str, tally: _Tally) -> SignatureCheck:
 
 def _lack_of_evidence(tally: _Tally) -> Iterator[str]:
     ran = tally.ran.total()
-    if ran >= _FEWEST_SAMPLES:
+    if ran >= FEWEST_SAMPLES:
         return
     if not ran and (causes := list(filter(_UNINITIALIZED.search, tally.refusals))):
         yield (
@@ -263,7 +263,7 @@ def _lack_of_evidence(tally: _Tally) -> Iterator[str]:
             f". Samples are generated from the graph, and the original refused "
             f"{len(tally.refusals)} ({brief(tally.refusals[-1], 200)})"
         )
-    missing = counted(_FEWEST_SAMPLES - ran, "more real request" if ran else "real request")
+    missing = counted(FEWEST_SAMPLES - ran, "more real request" if ran else "real request")
     yield f"{state}. Supply at least {missing} for this signature, with --requests"
 
 

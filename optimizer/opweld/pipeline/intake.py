@@ -1,8 +1,8 @@
 """Loads the user's model, and records how it behaves."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opweld.backend import Hints, Model, Sample, Source, backend_for
@@ -10,11 +10,13 @@ from opweld.config import Config
 from opweld.errors import ModelError
 from opweld.measure.probes import probes
 from opweld.measure.reference import Reference
+from opweld.measure.verify import FEWEST_SAMPLES
 from opweld.measure.workload import Workload, choose_workload
 from opweld.pipeline.candidates import NOT_A_BUG
 from opweld.sources import Limits
 
 _log = logging.getLogger(__name__)
+_SPARE_SEEDS = range(100, 105)
 
 
 def load(
@@ -56,7 +58,8 @@ def record(reference: Reference, model: Model, own: Sequence[Sample], config: Co
             _log.info("No requests could be generated", exc_info=True)
             baseline.warnings.append(f"No requests could be generated for {name!r}: {error!r}")
         else:
-            accepted += reference.record(sample for sample in generated if not sample.probe)
+            ran = reference.record(sample for sample in generated if not sample.probe)
+            accepted += ran + reference.record(_more_like(ran))
             adversarial += [sample for sample in generated if sample.probe]
     reference.require_running()
     if config.benchmark:
@@ -73,6 +76,14 @@ def record(reference: Reference, model: Model, own: Sequence[Sample], config: Co
         reference.record(probes([s for s in accepted if s.signature == name], hints.get(name, {})))
     baseline.warnings += _faults(reference, len(own))
     return baseline
+
+
+def _more_like(ran: Sequence[Sample]) -> Iterator[Sample]:
+    """The graph may take only one size or rank without saying so, which leaves few samples."""
+    for sample in ran if len(ran) < FEWEST_SAMPLES else ():
+        for seed in _SPARE_SEEDS:
+            if sample.redraw:
+                yield replace(sample, feeds=sample.redraw(seed))
 
 
 def _faults(reference: Reference, requests: int) -> list[str]:

@@ -206,11 +206,21 @@ def test_a_result_may_refuse_a_shape_that_contradicts_the_signature(verify):
     assert (check.status, check.stricter_on) == ("equal", [])
 
 
-def test_fewer_than_four_samples_are_too_little_evidence(verify):
+def test_a_model_that_takes_one_size_gets_more_samples_of_that_size(verify):
     check = verify(lambda changed: {"y": tf.reshape(placeholder("x", [None]), [])})
-    assert (check.status, check.samples) == ("partial", {"generated": 2})
+    assert (check.status, check.samples) == ("equal", {"generated": 12})
+
+
+def test_fewer_than_four_samples_are_too_little_evidence(verify):
+    def build(changed):
+        x = placeholder("x", [None, 9])
+        with tf.control_dependencies([tf1.assert_equal(tf.norm(x), 0.0)]):
+            return {"y": x + 1}
+
+    check = verify(build)
+    assert (check.status, check.samples) == ("partial", {"generated": 1})
     assert "Samples are generated" in check.reason
-    assert "at least 2 more real requests" in check.reason
+    assert "at least 3 more real requests" in check.reason
 
 
 def test_a_table_that_no_server_fills_is_named(runner, tmp_path):

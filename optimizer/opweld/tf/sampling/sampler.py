@@ -57,9 +57,13 @@ class GraphSampler:
         return hints | dict.fromkeys(sizes, Hints(is_size=True))
 
     def checks(self, signature: str) -> list[Sample]:
-        requests = [self._request(signature, style, seed) for seed, style in enumerate(_CHECKS)]
         warmup = [sample for sample in self._warmup if sample.signature == signature]
-        generated = [Sample(signature, feeds, "generated") for feeds in requests]
+        generated = []
+        for seed, style in enumerate(_CHECKS):
+            draw = partial(self._request, signature, style)
+            # More requests in which all is missing would show nothing new.
+            redraw = draw if style.missing < 1 else None
+            generated.append(Sample(signature, draw(seed), "generated", redraw=redraw))
         return [*warmup, *generated, *self._probes_inside_strings(signature)]
 
     def typical(self, signature: str, batch: int) -> Arrays:
