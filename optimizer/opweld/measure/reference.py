@@ -15,6 +15,8 @@ from opweld.report.text import brief
 _NO_KERNEL = re.compile(
     "No OpKernel was registered|No registered '.*' OpKernel|Op type not registered|NOT_IMPLEMENTED"
 )
+# ONNX Runtime's memory planner takes two axes of one name for equal, whatever the ops accept.
+_BY_ACCIDENT = "Shape mismatch attempting to re-use buffer"
 _MOST_CRASHES = 3
 # How long a generated request may take: these seconds, and a multiple of the slowest so far.
 _PATIENCE = 90.0, 1000
@@ -67,7 +69,8 @@ class Reference:
             self._recover(sample, error)
         else:
             self._slowest = max(self._slowest, time.monotonic() - start)
-            self.answers.append(Answer(sample, outcome))
+            if not (sample.probe and isinstance(outcome, str) and _BY_ACCIDENT in outcome):
+                self.answers.append(Answer(sample, outcome))
 
     def _recover(self, sample: Sample, error: RunError) -> None:
         """Some kernels abort on input that no real client sends, which is no fault of the model."""

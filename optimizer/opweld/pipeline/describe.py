@@ -122,6 +122,9 @@ def _has_xla(report: Report) -> bool:
 def _notes(report: Report) -> Iterator[str]:
     if report.benchmark and report.benchmark.disturbed:
         yield BUSY
+    # What another target would gain is for the user to decide, so it is not left among the passes.
+    notes = (note for entry in report.passes for note in entry.notes)
+    yield from (note for note in notes if note.startswith("--target"))
     for check in report.verification.signatures:
         if keys := check.stricter_on:
             named = ", ".join(map(repr, keys[:3])) + f" and {len(keys) - 3} more" * (len(keys) > 3)

@@ -84,6 +84,9 @@ def costs(report: Report) -> list[tuple[str, ...]]:
             ("Load time", *(duration(one.load_seconds * 1e6) for one in both)),
             ("First request", *(duration(one.first_request_seconds * 1e6) for one in both)),
         ]
+    for profile in report.benchmark.profiles[:1] if report.benchmark else ():
+        counts = (sum(op.count for op in ops) for ops in (profile.original, profile.optimized))
+        rows.append((f"Ops run at {batch_label(profile.batch)}", *(f"{n:,}" for n in counts)))
     return rows
 
 
