@@ -28,4 +28,4 @@ def declaring_inputs(tensor: Tensor) -> Iterator[Node]:
 
 def assume_shape(tensor: Tensor) -> None:
     """For a rewrite that is right only if `tensor` has the shape that its inputs promise."""
-    tensor.node.graph.assumed.update(node.name for node in declaring_inputs(tensor))
+    tensor.node.graph.assumed |= {node.name for node in declaring_inputs(tensor)}

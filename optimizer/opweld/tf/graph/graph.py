@@ -37,7 +37,7 @@ class Graph:
         # Nodes that stay even if no sink needs them, such as a signature's unused inputs.
         self.pinned: list[Node] = []
         # The names of the inputs on whose declared shapes a rewrite relies.
-        self.assumed: set[str] = set()
+        self.assumed: frozenset[str] = frozenset()
         self.shapes = Shapes()
         self.guards = Guards()
         # Set it to a dict to learn what became of each tensor that is replaced from then on.
@@ -244,7 +244,7 @@ class Graph:
         graph.arguments = [twins[node] for node in self.arguments]
         graph.sinks = {name: twins[sink] for name, sink in self.sinks.items()}
         graph.pinned = [twins[node] for node in self.pinned]
-        graph.assumed = self.assumed.copy()
+        graph.assumed = self.assumed
         graph._name_counts = self._name_counts.copy()
         return graph
 

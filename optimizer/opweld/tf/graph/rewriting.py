@@ -102,13 +102,14 @@ def _sweep(graph: Graph, context: PassContext, rule: Rule[Any]) -> int:
     changed, successors = 0, dict[Tensor, Tensor]()
     graph.prune()
     for place in rule.places(graph):
-        known = len(graph.nodes)
+        known, assumed = len(graph.nodes), graph.assumed
         try:
             outcome = rule.apply(place)
         except MissError as miss:
             context.missed(place.name, str(miss))
-            continue
+            outcome = None
         if outcome is None or not context.claim(place.name):
+            graph.assumed = assumed
             continue
         if isinstance(outcome, Tensor):
             outcome = Replacement({place[0] if isinstance(place, Node) else place.root: outcome})

@@ -44,7 +44,7 @@ def constant(max_bytes: int) -> Rule[Node]:
         if node.op == "Const" or not is_read or not is_pure(node) or node.function_names:
             return None
         if values := _from_shapes(node):
-            node.graph.assumed.update(_assumed_inputs(node, np.hstack(values)))
+            node.graph.assumed |= _assumed_inputs(node, np.hstack(values))
         elif not (values := _computed(node, max_bytes)):
             return None
         name, pairs = f"{node.name}/folded", zip(node.outputs, values, strict=True)
