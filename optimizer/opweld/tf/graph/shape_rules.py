@@ -65,8 +65,6 @@ def dims(tensor: Tensor) -> PartialDims | None:
         return node.inputs[1].dims
     if node.op == "ResourceGather" and not node.attr("batch_dims"):
         return _gathered_variable_dims(node)
-    if node.op == "OpweldDense":
-        return _dense_dims(node)
     if node.op == "OpweldGru":
         return _gru_dims(node, tensor.index)
     if node.op == "OpweldMaxOverSteps" and (given := node.inputs[0].dims):
@@ -99,14 +97,6 @@ def _declared_dims(tensor: Tensor) -> PartialDims:
     batch = (node.inputs[source].dims if source >= 0 else None) or ()
     shape = node.attr("_output_shapes")[tensor.index]
     return [size or dim for size, dim in zip_longest(shape, batch[: len(shape)])]
-
-
-def _dense_dims(node: Node) -> PartialDims:
-    rank = node.attr("batch_rank")
-    batch: PartialDims | None = [node.attr("groups"), *[1] * (rank - 1)]
-    for operand in node.inputs[: len(node.attr("Tinputs"))]:
-        batch = broadcast(batch, operand.dims and operand.dims[:rank])
-    return [*(batch or [None] * rank), *node.attr("shape")]
 
 
 def _dims_from_operand(node: Node) -> PartialDims | None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from opweld.errors import ModelError
 from opweld.plans import recurrent_first_release
 from opweld.plans.columns import first_release as columns
+from opweld.plans.dense import first_release as dense
 from opweld.plans.encoding import Plan, encode
 from opweld.tf.graph import opdefs
 from opweld.tf.graph.graph import Graph
@@ -18,6 +19,7 @@ from opweld.tf.io.in_place import read_in_place
 # From an op's attributes to a plan with the same inputs and outputs. They include each input's
 # rank and constant value, or None, as `_ranks` and `_values`.
 UPGRADES: dict[str, Callable[[Mapping[str, Any]], Plan]] = {
+    "OpweldDense": dense.upgrade,
     "OpweldColumns": columns.upgrade,
     "OpweldGru": recurrent_first_release.upgrade,
 }

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from opweld.passes import PassContext
-from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.patterns import Constant, OneOf, Var, match, op
+from opweld.tf.graph.rewriting import Replacement, rewrite, rule
 from opweld.tf.model import Model
 
 _TYPES = {
@@ -37,23 +37,35 @@ class _Output:
     row: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class _Head:
+    logits: Tensor
+    outputs: dict[Tensor, _Output]
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.outputs)).node.name
+
+
 def run(model: Model, context: PassContext) -> None:
+    rewrite(model.graph, context, rule("prediction heads fused", lambda _: _heads(model))(_fuse))
+
+
+def _heads(model: Model) -> list[_Head]:
     # A request pays for all of an op's outputs, so only those that are wanted together share one.
     wanted_by: dict[Tensor, set[str]] = defaultdict(set)
     for name, signature in model.signatures.items():
         for spec in signature.outputs.values():
             wanted_by[model.graph.sinks[spec.name].inputs[0]].add(name)
-    graph = model.graph
     heads: dict[tuple[Tensor, frozenset[str]], dict[Tensor, _Output]] = defaultdict(dict)
     for tensor, signatures in wanted_by.items():
-        if not graph.guards.is_gated(tensor.node) and (output := _recognize(tensor)):
+        if not model.graph.guards.is_gated(tensor.node) and (output := _recognize(tensor)):
             heads[output.logits, frozenset(signatures)][tensor] = output
-    # Last first, so that no head's logits are replaced before it is built.
-    position = {node: at for at, node in enumerate(graph.ordered())}
-    for (logits, _), outputs in sorted(heads.items(), key=lambda h: -position[h[0][0].node]):
-        if any(output.kind not in ("logistic", "probabilities") for output in outputs.values()):
-            _fuse(graph, logits, outputs)
-            context.rewrote("prediction heads fused")
+    return [
+        _Head(logits, outputs)
+        for (logits, _), outputs in heads.items()
+        if any(output.kind not in ("logistic", "probabilities") for output in outputs.values())
+    ]
 
 
 def _is_logits(tensor: Tensor) -> bool:
@@ -63,10 +75,10 @@ def _is_logits(tensor: Tensor) -> bool:
 def _recognize(tensor: Tensor) -> _Output | None:
     logit = Var("one logit", lambda t: _is_logits(t) and (t.shape or ())[1] == 1)
     logits, row = Var("logits", _is_logits), Constant("a row", lambda v: v.ndim == 2 == len(v) + 1)
-    scores = OneOf(op.ConcatV2(op.ZerosLike(logit), logit, OneOf(-1, 1)), logits)
-    class_ids = op.ExpandDims(op.ArgMax(scores, OneOf(-1, 1)), OneOf(-1, 1))
+    scores = OneOf(op.ConcatV2(op.ZerosLike(logit), logit, -1), logits)
+    class_ids = op.ExpandDims(op.ArgMax(scores, -1), OneOf(-1, 1))
     shape = op.Shape(OneOf(op.Softmax(scores), scores))
-    batch = op.StridedSlice(shape, [0], [1], [1], shrink_axis_mask=1)
+    batch = shape.at[0]
     patterns = {
         "logistic": op.Sigmoid(logits),
         "probabilities": op.Softmax(scores),
@@ -81,14 +93,14 @@ def _recognize(tensor: Tensor) -> _Output | None:
     return None
 
 
-def _fuse(graph: Graph, logits: Tensor, outputs: dict[Tensor, _Output]) -> None:
-    head = graph.add(
+def _fuse(head: _Head) -> Replacement:
+    outputs = head.outputs
+    fused = head.logits.node.graph.add(
         "OpweldPredictionHead",
-        logits,
+        head.logits,
         [output.row for output in outputs.values() if output.row],
         kinds=[output.kind for output in outputs.values()],
         binary=[int(output.binary) for output in outputs.values()],
         Toutputs=[tensor.dtype for tensor in outputs],
     )
-    for old, new in zip(outputs, head.outputs, strict=True):
-        graph.replace(old, new)
+    return Replacement(dict(zip(outputs, fused.outputs, strict=True)))

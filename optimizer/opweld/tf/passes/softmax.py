@@ -3,18 +3,18 @@
 import tensorflow as tf
 
 from opweld.passes import PassContext
+from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.rewriting import need, nodes, rewrite, rule
 from opweld.tf.model import Model
-from opweld.tf.passes.compiled import uncompiled_graphs
 
 
 def run(model: Model, context: PassContext) -> None:
-    for graph in uncompiled_graphs(model):
-        for node in graph.find("Softmax"):
-            if node.dtypes[0] == tf.float32:
-                if context.target == "kunpeng":
-                    graph.respell(node, "KPSoftmax", node.attrs)
-                else:
-                    graph.respell(node, "OpweldSoftmax", {})
-                context.rewrote("softmax ops replaced")
-            else:
-                context.missed(node.name, f"the logits are {node.dtypes[0].name}, and not float32")
+    @rule("softmax ops replaced", nodes("Softmax"))
+    def softmax(node: Node) -> Tensor:
+        (logits,) = node.inputs
+        need(logits.dtype == tf.float32, f"the logits are {logits.dtype.name}, and not float32")
+        op = "KPSoftmax" if context.target == "kunpeng" else "OpweldSoftmax"
+        return node.graph.add(op, logits, named=node.name)[0]
+
+    for graph in model.uncompiled_graphs():
+        rewrite(graph, context, softmax)

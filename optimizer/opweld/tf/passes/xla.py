@@ -1,37 +1,45 @@
 """Hands the dense part of a model to XLA: each region of the `dense` pass that has a product."""
 
+from collections.abc import Iterator
+
 from opweld.passes import PassContext
-from opweld.tf.graph.nodes import Node, Tensor, post_order
+from opweld.plans.dense.regions import Region
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import SIZE_OPS, Tensor
 from opweld.tf.graph.outline import outline
+from opweld.tf.graph.rewriting import Replacement, rewrite, rule
 from opweld.tf.model import Model
-from opweld.tf.passes.dense.regions import Region, find_regions
+from opweld.tf.passes.dense.view import regions_of
 
 
 def run(model: Model, context: PassContext) -> None:
+    def regions(graph: Graph) -> Iterator[Region]:
+        for region in regions_of(model, graph, context, max_product=float("inf")):
+            if region.products and not graph.guards.is_gated(region.results[0].tensor.node):
+                yield region
+
     # A loop's body would pay for the call on every step.
-    graph = model.graph
-    for region in find_regions(graph, context, max_product=float("inf")):
-        if region.products and not graph.guards.is_gated(region.result.node):
-            (compiled,) = outline(_boundary(region), [region.result], "opweld/xla")
-            graph.replace(region.result, compiled)
-            context.rewrote("regions compiled by XLA")
+    rewrite(model.graph, context, rule("regions compiled by XLA", regions)(_compile))
 
 
-def _boundary(region: Region) -> list[Tensor]:
-    """The region's inputs, its variables, and the shapes that it takes from elsewhere."""
-    read = {operand for member in region.members.values() for operand in member.operands}
-    inputs = read - set(region.members)
+def _compile(region: Region) -> Replacement:
+    results = [port.tensor for port in region.results]
+    return Replacement(
+        dict(zip(results, outline(_inputs(region), results, "opweld/xla"), strict=True))
+    )
 
-    def inner_operands(node: Node) -> list[Node]:
-        # An op that only lends its shape may be one that XLA cannot compile.
-        if node.op in ("Shape", "ShapeN", "Size"):
-            return []
-        return [tensor.node for tensor in node.inputs if tensor not in inputs]
 
-    reached = set(post_order([region.result.node], inner_operands))
-    inside: dict[Node, None] = {}
-    for node in filter(reached.__contains__, region.result.node.graph.ordered()):
-        if any(tensor in inputs or tensor.node in inside for tensor in node.inputs):
-            inside[node] = None
-    operands = (tensor for node in inside for tensor in node.inputs)
-    return [t for t in operands if t in inputs or not (t.node in inside or t.op == "Const")]
+def _inputs(region: Region) -> list[Tensor]:
+    """What the region reads, but for constants. Shapes of other tensors are taken outside it."""
+    inside: set[Tensor] = set()
+    inputs: list[Tensor] = []
+    for operation in region.operations:
+        operands, outputs = (
+            [p.tensor for p in ports] for ports in (operation.inputs, operation.outputs)
+        )
+        if outputs[0].op not in SIZE_OPS or operands[0] in inside:
+            inputs += [
+                tensor for tensor in operands if tensor not in inside and tensor.op != "Const"
+            ]
+            inside.update(outputs)
+    return inputs

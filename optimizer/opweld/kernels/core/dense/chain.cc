@@ -12,7 +12,7 @@ Chain::Operand Chain::new_table(const float* values, int64_t size) {
   return {Operand::table, static_cast<int64_t>(tables_.size()) - 1, period};
 }
 
-void Chain::operator()(float* const* places, int64_t examples) const {
+void Chain::operator()(float* const* places, int64_t count) const {
   alignas(64) float temporaries[kMaxSteps][kChunk];
   // A step reads at most three operands, and writes one.
   Stream streams[4 * kMaxSteps];
@@ -20,7 +20,7 @@ void Chain::operator()(float* const* places, int64_t examples) const {
   for (const Operand& operand : operands_) {
     if (operand.kind == Operand::place) {
       float* start = places[operand.index];
-      *stream++ = {start, start, start + examples * width_};
+      *stream++ = {start, start, start + count};
     } else if (operand.kind == Operand::table) {
       float* start = tables_[operand.index].data();
       *stream++ = {start, start, start + operand.period};
@@ -30,7 +30,7 @@ void Chain::operator()(float* const* places, int64_t examples) const {
     }
   }
   dispatch(isa_, [&](auto isa) {
-    run_chain<isa>(instructions_.data(), instructions_.size(), streams, examples * width_);
+    run_chain<isa>(instructions_.data(), instructions_.size(), streams, count);
   });
 }
 

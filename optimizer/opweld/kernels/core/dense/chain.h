@@ -19,7 +19,7 @@ class Chain {
     int64_t index, period = 0;
   };
 
-  Chain(Isa isa, int64_t width) : isa_(isa), width_(width) {}
+  explicit Chain(Isa isa) : isa_(isa) {}
 
   void add(Function instruction) { instructions_.push_back(instruction); }
   void add(Operand operand) { operands_.push_back(operand); }
@@ -27,11 +27,11 @@ class Chain {
   // A constant that repeats along the row.
   Operand new_table(const float* values, int64_t size);
 
-  void operator()(float* const* places, int64_t examples) const;
+  void operator()(float* const* places, int64_t count) const;
 
  private:
   Isa isa_;
-  int64_t width_, temporaries_ = 0;
+  int64_t temporaries_ = 0;
   std::vector<Function> instructions_;
   std::vector<Operand> operands_;
   std::vector<Buffer> tables_;

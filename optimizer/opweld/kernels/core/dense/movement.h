@@ -1,4 +1,4 @@
-// Copies and sums over short runs, where a call of memcpy would cost more than the work.
+// Copies and reductions over short runs, where a call of memcpy would cost more than the work.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,24 @@ void gather_runs(ConstRows from, int64_t rows, Runs runs, float* to);
 template <Isa>
 void copy_rows(ConstRows from, int64_t rows, int64_t length, Rows to);
 
-// Sums an array of shape [outer, count, inner] over its middle axis.
+// Writes each of `count` values `times` times in a row.
 template <Isa>
-void sum_middle(const float* from, int64_t outer, int64_t count, int64_t inner, float* to);
+void repeat_each(const float* from, int64_t count, int64_t times, float* to);
+
+// `to` gets `length` rows of `rows` values.
+template <Isa>
+void transpose(ConstRows from, int64_t rows, int64_t length, Rows to);
+
+// NaN wins a maximum or a minimum.
+enum class Reduction { sum, max, min };
+
+// Reduces an array of shape [outer, count, inner] over its middle axis.
+template <Isa>
+void reduce_middle(Reduction reduction, const float* from, int64_t outer, int64_t count,
+                   int64_t inner, float* to);
+
+// Whether no value is NaN, or further than `bound` from 0.
+template <Isa>
+bool all_within(const float* values, int64_t count, float bound);
 
 }  // namespace opweld::dense

@@ -1,5 +1,5 @@
 #include "core/dense/movement.h"
-#include "core/simd.h"
+#include "core/dense/lanes.h"
 
 namespace opweld::dense {
 namespace {
@@ -34,6 +34,36 @@ OPWELD_INLINE void for_each_run(ConstRows from, int64_t rows, Runs runs, float* 
   }
 }
 
+template <class Combine>
+OPWELD_INLINE void reduce_with(Combine combine, Vec start, const float* from, int64_t outer,
+                               int64_t count, int64_t inner, float* to) {
+  if (inner == 1) {
+    // A tile of rows at a time: one transposition then replaces a chain of shuffles for each.
+    const auto lanes_of = [&](const float* row) {
+      Vec total = start;
+      for_each_vector(count, [&](int64_t k, int lanes) {
+        total = combine(total, first_lanes(lanes) ? load(row + k, lanes) : start);
+      });
+      return total;
+    };
+    int64_t i = 0;
+    for (; i + kLanes <= outer; i += kLanes) {
+      Vec totals[kLanes];
+      for (int row = 0; row < kLanes; ++row) totals[row] = lanes_of(from + (i + row) * count);
+      store(to + i, reduce_each(totals, combine));
+    }
+    for (; i < outer; ++i) to[i] = reduce_lanes(lanes_of(from + i * count), combine);
+    return;
+  }
+  for (int64_t i = 0; i < outer; ++i, from += count * inner, to += inner) {
+    for_each_vector(inner, [&](int64_t j, int lanes) {
+      Vec total = start;
+      for (int64_t k = 0; k < count; ++k) total = combine(total, load(from + k * inner + j, lanes));
+      store(to + j, total, lanes);
+    });
+  }
+}
+
 }  // namespace
 
 template <>
@@ -61,20 +91,56 @@ void copy_rows<kIsa>(ConstRows from, int64_t rows, int64_t length, Rows to) {
 }
 
 template <>
-void sum_middle<kIsa>(const float* from, int64_t outer, int64_t count, int64_t inner, float* to) {
-  for (int64_t i = 0; i < outer; ++i, from += count * inner, to += inner) {
-    if (inner == 1) {
-      Vec sums{};
-      for_each_vector(count, [&](int64_t k, int lanes) { sums += load(from + k, lanes); });
-      *to = sum_lanes(sums);
-      continue;
-    }
-    for_each_vector(inner, [&](int64_t j, int lanes) {
-      Vec sums{};
-      for (int64_t k = 0; k < count; ++k) sums += load(from + k * inner + j, lanes);
-      store(to + j, sums, lanes);
-    });
+void repeat_each<kIsa>(const float* from, int64_t count, int64_t times, float* to) {
+  for (int64_t i = 0; i < count; ++i, to += times) {
+    const Vec value = splat(from[i]);
+    for_each_vector(times, [=](int64_t j, int lanes) { store(to + j, value, lanes); });
   }
+}
+
+template <>
+void transpose<kIsa>(ConstRows from, int64_t rows, int64_t length, Rows to) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const int height = rows - row < kLanes ? rows - row : kLanes;
+    for (int64_t column = 0; column < length; column += kLanes) {
+      const int width = length - column < kLanes ? length - column : kLanes;
+      Vec tile[kLanes];
+      const float* source = from[row] + column;
+      OPWELD_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        tile[i] = i < height ? load(source + i * from.stride, width) : Vec{};
+      }
+      transpose_lanes(tile);
+      float* target = to[column] + row;
+      OPWELD_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < width) store(target + i * to.stride, tile[i], height);
+      }
+    }
+  }
+}
+
+template <>
+void reduce_middle<kIsa>(Reduction reduction, const float* from, int64_t outer, int64_t count,
+                         int64_t inner, float* to) {
+  const auto reduce = [=](float start, auto combine) {
+    reduce_with(combine, splat(start), from, outer, count, inner, to);
+  };
+  if (reduction == Reduction::sum) {
+    reduce(0, [](Vec a, Vec b) { return a + b; });
+  } else if (reduction == Reduction::max) {
+    reduce(-__builtin_inff(), [](Vec a, Vec b) { return b != b ? b : at_least(a, b); });
+  } else {
+    reduce(__builtin_inff(), [](Vec a, Vec b) { return b != b ? b : at_most(a, b); });
+  }
+}
+
+template <>
+bool all_within<kIsa>(const float* values, int64_t count, float bound) {
+  IntVec within = ~IntVec{};
+  for_each_vector(count,
+                  [&](int64_t i, int lanes) { within &= abs(load(values + i, lanes)) <= bound; });
+  return sum_lanes(__builtin_convertvector(within, Vec)) == -kLanes;
 }
 
 }  // namespace opweld::dense

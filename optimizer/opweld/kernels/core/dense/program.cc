@@ -1,13 +1,8 @@
 #include "core/dense/program.h"
 
 #include <algorithm>
-#include <memory>
-#include <stdexcept>
 
-#include "core/matmul.h"
-#include "core/softmax.h"
 #include "core/dense/chain.h"
-#include "core/dense/movement.h"
 
 namespace opweld::dense {
 namespace {
@@ -16,23 +11,19 @@ namespace {
 constexpr int64_t kLevel1 = 8 << 10, kLevel2 = 64 << 10;
 // The rows that it takes to pay for fetching a product's weights, from level 2 or from beyond it.
 constexpr int64_t kProductRows = 48, kLargeProductRows = 144;
+// An example with this many rows fills the tiles of a product by itself.
+constexpr int64_t kManyRows = 12;
 // What one value costs in a step other than a product, in multiply-adds.
 constexpr double kWorkPerValue = 3;
 
-void pack(PackedMatrix& matrix, const float* values, bool transposed) {
-  transposed ? matrix.pack_transposed({values, matrix.depth()})
-             : matrix.pack({values, matrix.columns()});
+bool has_weights(const Step& step) {
+  return step.kind == Kind::matmul || (step.kind == Kind::top_k && step.operands.size() == 2);
 }
 
-// Each thread keeps its scratch memory, which saves the page faults of allocating it per request.
-float* scratch_memory(int64_t count) {
-  thread_local Buffer memory;
-  thread_local int64_t capacity = -1;
-  if (count > capacity) {
-    memory = Buffer(count);
-    capacity = count;
-  }
-  return memory.data();
+// How many rows of each example, or position, meet the same weights.
+int64_t rows_of(const Step& step) {
+  const auto& p = step.parameters;
+  return step.width / (step.kind == Kind::matmul ? p[1] * p[3] : 2 * p[1]);
 }
 
 }  // namespace
@@ -40,278 +31,316 @@ float* scratch_memory(int64_t count) {
 // Turns steps into stages, and gives each value a place that is reused once it is no longer read.
 class Planner {
  public:
-  Planner(const std::vector<Step>& steps, const std::vector<Weight>& weights, int64_t group,
-          Isa isa, Program& program)
-      : steps_(steps),
-        weights_(weights),
-        group_(group),
-        isa_(isa),
-        program_(program),
-        count_(steps.size()),
-        place_(count_, -1),
-        last_reader_(count_, -1) {
-    for (int i = 0; i < count_; ++i) {
-      if (steps[i].kind == Kind::same_batch) continue;
-      for (int operand : steps[i].operands) last_reader_[operand] = i;
+  Planner(Program& program, Call& call)
+      : program_(program),
+        steps_(program.plan_.steps),
+        call_(call),
+        count_(steps_.size()),
+        last_reader_(count_, -1),
+        segment_(count_, -1),
+        is_held_(count_) {
+    program.place_.assign(count_, -1);
+    for (int64_t result : program.results_) last_reader_[result] = count_;
+    for (int i = count_ - 1; i >= 0; --i) {
+      if (last_reader_[i] < 0 || steps_[i].kind == Kind::constant) continue;
+      order_.push_back(i);
+      for (int operand : steps_[i].operands)
+        last_reader_[operand] = std::max(last_reader_[operand], i);
     }
+    std::reverse(order_.begin(), order_.end());
   }
 
   void plan() {
-    for (int i = 0; i < count_;)
-      i = steps_[i].kind == Kind::elementwise ? plan_chain(i) : plan_step(i);
-    program_.block_examples_ = block_examples();
+    cut_segments();
+    for (size_t at = 0; at < order_.size();) {
+      if (segment_[order_[at]] != current_) enter(segment_[order_[at]]);
+      at = steps_[order_[at]].kind == Kind::elementwise ? plan_chain(at) : plan_step(at);
+    }
   }
 
  private:
-  using Place = Program::Place;
+  using Segment = Program::Segment;
 
-  // As many as fit the level 1 cache, or more for a product's sake. But to save fetching its
-  // weights is not worth spilling more values than it has weights.
-  int64_t block_examples() const {
-    int64_t footprint = 0;
-    for (const Place& place : program_.places_) footprint += place.width;
-    int64_t examples = std::max<int64_t>(1, kLevel1 / footprint);
-    for (const Step& step : steps_) {
-      if (step.kind != Kind::matmul) continue;
-      const int64_t weights = steps_[step.operands[1]].width,
-                    rows = step.width / step.parameters[1];
-      const int64_t wanted = (weights > 2 * kLevel2 ? kLargeProductRows : kProductRows) / rows;
-      examples = std::max(examples, std::min(wanted, std::max(weights, kLevel2) / footprint));
+  Segment& segment() { return program_.segments_[current_]; }
+
+  // Other steps join whichever segment they come in.
+  bool wants_large_block(const Step& step) const {
+    return has_weights(step) && !step.rows && rows_of(step) < kManyRows;
+  }
+  bool wants_small_block(const Step& step) const {
+    const bool reads_sequence = !step.operands.empty() && steps_[step.operands[0]].rows;
+    return !wants_large_block(step) && (step.rows || step.keys || reads_sequence ||
+                                        has_weights(step) || step.kind == Kind::product);
+  }
+
+  void cut_segments() {
+    std::vector<Segment>& segments = program_.segments_;
+    segments.emplace_back();
+    bool decided = false;
+    for (int i : order_) {
+      const bool local = wants_small_block(steps_[i]);
+      if (local || wants_large_block(steps_[i])) {
+        if (decided && segments.back().is_local != local) segments.emplace_back();
+        segments.back().is_local = local;
+        decided = true;
+      }
+      segment_[i] = segments.size() - 1;
     }
-    return examples;
   }
 
-  const float* constant(int i) const {
-    const std::vector<int64_t>& p = steps_[i].parameters;
-    const int64_t index = p[0], start = p[1] + group_ * p[3];
-    if (index >= static_cast<int64_t>(weights_.size()) || start + p[2] > weights_[index].size) {
-      throw std::invalid_argument("a constant lies outside the weights");
+  bool is_shared(int i) const {
+    return !program_.segments_[segment_[i]].is_local || last_reader_[i] == count_ ||
+           segment_[last_reader_[i]] != segment_[i];
+  }
+
+  // A local segment is done with a shared place only when its last part has run.
+  void enter(int next) {
+    current_ = next;
+    free_own_.clear();
+    free_shared_.insert(free_shared_.end(), waiting_.begin(), waiting_.end());
+    waiting_.clear();
+  }
+
+  void use(int i) {
+    std::vector<int>& used = is_shared(i) ? segment().shared_steps : segment().own_steps;
+    if (std::find(used.begin(), used.end(), i) == used.end()) used.push_back(i);
+  }
+
+  void allocate(int i) {
+    use(i);
+    is_held_[i] = true;
+    if (last_reader_[i] == count_) return;
+    if (is_shared(i)) program_.stored_.push_back(i);
+    const Step& step = steps_[i];
+    auto& places = (is_shared(i) ? program_.shared_ : segment().own).places;
+    std::vector<int>& free = is_shared(i) ? free_shared_ : free_own_;
+    const auto fits = [&](int p) {
+      return places[p].rows == step.rows && places[p].keys == step.keys;
+    };
+    if (const auto found = std::find_if(free.rbegin(), free.rend(), fits); found != free.rend()) {
+      program_.place_[i] = *found;
+      places[*found].width = std::max(places[*found].width, step.width);
+      free.erase(std::next(found).base());
+    } else {
+      program_.place_[i] = places.size();
+      places.push_back({step.rows, step.keys, step.width});
     }
-    return weights_[index].data + start;
-  }
-
-  int add_place(Place place) {
-    program_.places_.push_back(place);
-    return program_.places_.size() - 1;
-  }
-
-  int allocate(int i) {
-    const int64_t width = steps_[i].width;
-    if (i == count_ - 1) return place_[i] = add_place({Place::output, width});
-    if (free_.empty()) return place_[i] = add_place({Place::scratch, width});
-    place_[i] = free_.back();
-    free_.pop_back();
-    Place& place = program_.places_[place_[i]];
-    place.width = std::max(place.width, width);
-    return place_[i];
   }
 
   void release_operands(int i) {
     for (int operand : steps_[i].operands) {
-      if (last_reader_[operand] != i || place_[operand] < 0) continue;
-      if (program_.places_[place_[operand]].kind == Place::scratch)
-        free_.push_back(place_[operand]);
-      place_[operand] = -1;
+      if (!is_held_[operand]) continue;
+      use(operand);
+      if (last_reader_[operand] != i) continue;
+      auto& free = !is_shared(operand) ? free_own_ : segment().is_local ? waiting_ : free_shared_;
+      free.push_back(program_.place_[operand]);
+      is_held_[operand] = false;
     }
   }
 
-  // Returns the next step to plan, as `plan_chain` does.
-  int plan_step(int i) {
-    const Step& step = steps_[i];
-    if (step.kind == Kind::input) {
-      place_[i] = add_place({Place::input, step.width, static_cast<int>(step.parameters[0])});
-    } else if (step.kind == Kind::matmul) {
-      const Activation activation = activation_after(i);
-      const int last = i + (activation != Activation::none);
-      add_matmul(step, place_[step.operands[0]], allocate(last), activation);
-      release_operands(i);
-      return last + 1;
-    } else if (step.kind != Kind::constant && step.kind != Kind::same_batch) {
-      add_stages(step, place_[step.operands[0]], allocate(i));
-      release_operands(i);
-      program_.work_ += kWorkPerValue * step.width;
+  // Returns the next place in `order_` to plan, as `plan_chain` does.
+  size_t plan_step(size_t at) {
+    const int i = order_[at];
+    const Activation activation = activation_after(at);
+    const int target = order_[at += activation != Activation::none];
+    allocate(target);
+    release_operands(i);
+    segment().stages.emplace_back(i, stage_of(program_.plan_, i, target, activation, call_));
+    if (steps_[i].kind == Kind::load) program_.loads_.push_back(i);
+    if (has_weights(steps_[i])) {
+      (segment().is_local ? segment().own : program_.shared_).products.push_back(i);
     }
-    return i + 1;
+    return at + 1;
   }
 
-  void add_stages(const Step& step, int from, int to) {
-    const int64_t* p = keep<std::vector<int64_t>>(step.parameters)->data();
-    const int64_t width = step.width, from_width = steps_[step.operands[0]].width;
-    if (step.kind == Kind::product) {
-      add_product(step, from, place_[step.operands[1]], to);
-    } else if (step.kind == Kind::concat) {
-      add_concat(step, to);
-    } else if (step.kind == Kind::gather) {
-      add([=](auto isa, float* const* at, int64_t examples) {
-        const Runs runs{p + 2, width / p[0], p[0], p[1]};
-        gather_runs<isa>({at[from], from_width}, examples, runs, at[to]);
-      });
-    } else if (step.kind == Kind::sum) {
-      add([=, outer = width / p[1]](auto isa, float* const* at, int64_t examples) {
-        sum_middle<isa>(at[from], examples * outer, p[0], p[1], at[to]);
-      });
-    } else {
-      add([=, rows = width / p[0]](auto isa, float* const* at, int64_t examples) {
-        softmax<isa>(at[from], examples * rows, p[0], at[to]);
-      });
-    }
-  }
-
-  void add_stage(Program::Stage stage) { program_.stages_.push_back(std::move(stage)); }
-
-  // Adds a stage from a generic function of (isa, places, examples).
-  template <class Body>
-  void add(Body body) {
-    add_stage([body, isa = isa_](float* const* places, int64_t examples) {
-      dispatch(isa, [&](auto path) { body(path, places, examples); });
-    });
-  }
-
-  // Something that a stage points to, and that lives as long as the program.
-  template <class T, class... Arguments>
-  T* keep(Arguments&&... arguments) {
-    T* object = new T(std::forward<Arguments>(arguments)...);
-    program_.owned_.push_back({object, [](void* kept) { delete static_cast<T*>(kept); }});
-    return object;
-  }
-
-  // The next step, if it is a ReLU and nothing else reads this one.
-  Activation activation_after(int i) const {
-    if (last_reader_[i] != i + 1 || steps_[i + 1].kind != Kind::elementwise)
+  // The step after a product, if it is a ReLU and nothing else reads the product.
+  Activation activation_after(size_t at) const {
+    const int i = order_[at], next = at + 1 < order_.size() ? order_[at + 1] : -1;
+    if (steps_[i].kind != Kind::matmul || last_reader_[i] != next || segment_[next] != current_ ||
+        steps_[next].kind != Kind::elementwise) {
       return Activation::none;
-    const Function function = steps_[i + 1].function;
+    }
+    const Function function = steps_[next].spelling.function;
     if (function == Function::relu_without_nan) return Activation::relu_without_nan;
     return function == Function::relu ? Activation::relu : Activation::none;
   }
 
-  void add_matmul(const Step& step, int from, int to, Activation activation) {
-    const int64_t depth = step.parameters[0], columns = step.parameters[1];
-    const int64_t rows = step.width / columns;
-    const float* values = constant(step.operands[1]);
-    PackedMatrix* matrix = keep<PackedMatrix>(depth, columns);
-    pack(*matrix, values, step.parameters[2]);
-    float* bias = nullptr;
-    if (step.operands.size() == 3) {
-      bias = keep<Buffer>(columns)->data();
-      std::copy_n(constant(step.operands[2]), columns, bias);
-    }
-    add([=](auto isa, float* const* at, int64_t examples) {
-      multiply<isa>({at[from], depth}, examples * rows, *matrix, {bias, 0}, {at[to], columns},
-                    activation);
-    });
-    program_.work_ += step.width * depth;
-  }
-
-  void add_product(const Step& step, int left, int right, int to) {
-    const std::vector<int64_t>& p = step.parameters;
-    const int64_t rows = p[0], depth = p[1], columns = p[2], count = step.width / rows / columns;
-    add([=, transposed = p[3]](auto isa, float* const* at, int64_t examples) {
-      PackedMatrix matrix(depth, columns);
-      for (int64_t i = 0; i < examples * count; ++i) {
-        pack(matrix, at[right] + i * depth * columns, transposed);
-        multiply<isa>({at[left] + i * rows * depth, depth}, rows, matrix, {},
-                      {at[to] + i * rows * columns, columns});
-      }
-    });
-    program_.work_ += step.width * depth;
-  }
-
-  void add_concat(const Step& step, int to) {
-    const int64_t rows = step.parameters[0], total = step.width / rows;
-    int64_t offset = 0;
-    for (int operand : step.operands) {
-      const int64_t length = steps_[operand].width / rows;
-      add([=, from = place_[operand]](auto isa, float* const* at, int64_t examples) {
-        copy_rows<isa>({at[from], length}, examples * rows, length, {at[to] + offset, total});
-      });
-      offset += length;
-    }
-  }
-
-  int plan_chain(int first) {
-    const int64_t width = steps_[first].width;
+  size_t plan_chain(size_t at) {
+    const Step& first = steps_[order_[at]];
     std::vector<int> members;
-    for (int i = first; i < count_ && members.size() < Chain::kMaxSteps; ++i) {
-      if (steps_[i].kind == Kind::constant || steps_[i].kind == Kind::same_batch) continue;
-      if (steps_[i].kind != Kind::elementwise || steps_[i].width != width) break;
-      members.push_back(i);
+    for (; at < order_.size() && members.size() < Chain::kMaxSteps; ++at) {
+      const Step& step = steps_[order_[at]];
+      if (step.kind != Kind::elementwise || step.width != first.width || step.rows != first.rows ||
+          step.keys != first.keys || segment_[order_[at]] != current_) {
+        break;
+      }
+      members.push_back(order_[at]);
     }
 
-    Chain& chain = *keep<Chain>(isa_, width);
-    std::vector<Chain::Operand> stored(count_, {Chain::Operand::place, -1});
+    const auto chain = std::make_shared<Chain>(active_isa());
+    std::vector<Chain::Operand> stored(members.size());
     const auto read = [&](int i) {
-      if (steps_[i].kind == Kind::constant) return chain.new_table(constant(i), steps_[i].width);
-      return place_[i] < 0 ? stored[i] : Chain::Operand{Chain::Operand::place, place_[i]};
+      if (steps_[i].kind == Kind::constant) {
+        return chain->new_table(constant_of(program_.plan_, steps_[i], call_), steps_[i].width);
+      }
+      const size_t m = std::find(members.begin(), members.end(), i) - members.begin();
+      return m < members.size() ? stored[m] : Chain::Operand{Chain::Operand::place, i};
     };
     for (size_t m = 0; m < members.size(); ++m) {
       const int i = members[m], previous = m ? members[m - 1] : -1;
       const auto [function, operands] = oriented(i, previous);
       if (operands[0] != previous) {
-        chain.add(Function::load);
-        chain.add(read(operands[0]));
+        chain->add(Function::load);
+        chain->add(read(operands[0]));
       }
-      chain.add(function);
-      for (size_t k = 1; k < operands.size(); ++k) chain.add(read(operands[k]));
+      chain->add(function);
+      for (size_t k = 1; k < operands.size(); ++k) chain->add(read(operands[k]));
       // A chunk is read before it is written, so the result may take an operand's place.
       release_operands(i);
       if (m + 1 < members.size() && stays_in_registers(i, members[m + 1])) continue;
-      const bool escapes = i == count_ - 1 || last_reader_[i] > members.back();
-      stored[i] =
-          escapes ? Chain::Operand{Chain::Operand::place, allocate(i)} : chain.new_temporary();
-      chain.add(Function::store);
-      chain.add(stored[i]);
+      const bool escapes = last_reader_[i] > members.back();
+      if (escapes) allocate(i);
+      stored[m] = escapes ? Chain::Operand{Chain::Operand::place, i} : chain->new_temporary();
+      chain->add(Function::store);
+      chain->add(stored[m]);
     }
-    add_stage(std::cref(chain));
-    program_.work_ += kWorkPerValue * width * members.size();
-    return members.back() + 1;
+    segment().stages.emplace_back(members[0], [chain, &first](const Block& block) {
+      (*chain)(block.at, block.units(first.rows, first.keys) * first.width);
+    });
+    return at;
   }
 
   // A step's function and operands, turned round if that puts the running value first.
-  std::pair<Function, std::vector<int>> oriented(int i, int running) const {
+  std::pair<Function, std::vector<int64_t>> oriented(int i, int running) const {
     const Step& step = steps_[i];
-    if (!step.reversed || step.operands[1] != running) return {step.function, step.operands};
-    return {*step.reversed, {step.operands[1], step.operands[0]}};
+    if (!step.spelling.reversed || step.operands[1] != running) {
+      return {step.spelling.function, step.operands};
+    }
+    return {*step.spelling.reversed, {step.operands[1], step.operands[0]}};
   }
 
   bool stays_in_registers(int i, int next) const {
-    const std::vector<int> operands = oriented(next, i).second;
+    const std::vector<int64_t> operands = oriented(next, i).second;
     return last_reader_[i] == next && std::count(operands.begin() + 1, operands.end(), i) == 0;
   }
 
-  const std::vector<Step>& steps_;
-  const std::vector<Weight>& weights_;
-  const int64_t group_;
-  const Isa isa_;
   Program& program_;
+  const std::vector<Step>& steps_;
+  Call& call_;
   const int count_;
-  std::vector<int> place_, last_reader_, free_;
+  int current_ = 0;
+  std::vector<int> order_, last_reader_, segment_, free_own_, free_shared_, waiting_;
+  std::vector<char> is_held_;
 };
 
-Program::Program(const std::vector<Step>& steps, const std::vector<Weight>& weights, int64_t group,
-                 Isa isa) {
-  Planner(steps, weights, group, isa, *this).plan();
+Program::Program(const Plan& plan, std::vector<int64_t> results, Call& call)
+    : plan_(plan), results_(std::move(results)) {
+  Planner(*this, call).plan();
 }
 
-void Program::run(const float* const* inputs, int64_t first, int64_t count, float* output) const {
-  const int64_t block = std::min(block_examples_, count);
-  const auto room = [&](const Place& place) {
-    return place.kind == Place::scratch ? round_up(block * place.width, PackedMatrix::kPanel) : 0;
-  };
-  int64_t total = 0;
-  for (const Place& place : places_) total += room(place);
-  float* const scratch = scratch_memory(total);
+// As many as fit the level 1 cache, or more for a product's sake. But to save fetching its weights
+// is not worth spilling more values than it has weights.
+int64_t Program::examples_in(const Memory& memory, const int64_t* lengths) const {
+  double footprint = 16;
+  for (const Place& p : memory.places) footprint += p.width * lengths[p.rows] * lengths[p.keys];
+  double examples = std::max(1.0, kLevel1 / footprint);
+  for (int i : memory.products) {
+    const Step& step = plan_.steps[i];
+    const int64_t weights = plan_.steps[step.operands[1]].width;
+    const double wanted = weights > 2 * kLevel2 ? kLargeProductRows : kProductRows;
+    examples = std::max(examples, std::min(wanted / (rows_of(step) * lengths[step.rows]),
+                                           std::max(weights, kLevel2) / footprint));
+  }
+  return examples;
+}
 
-  std::vector<float*> at(places_.size());
-  for (int64_t example = first; example < first + count; example += block) {
-    float* unused = scratch;
-    for (size_t i = 0; i < places_.size(); ++i) {
-      const Place& place = places_[i];
-      float* whole =
-          place.kind == Place::input ? const_cast<float*>(inputs[place.input_index]) : output;
-      at[i] = place.kind == Place::scratch ? unused : whole + example * place.width;
-      unused += room(place);
+double Program::work_per_example(const int64_t* lengths) const {
+  double work = 0;
+  for (const Step& step : plan_.steps) {
+    if (step.kind == Kind::constant) continue;
+    double each = kWorkPerValue * step.width;
+    if (step.kind == Kind::matmul || step.kind == Kind::product || step.kind == Kind::scores) {
+      each = step.width * step.parameters[0];
+    } else if (step.kind == Kind::mix) {
+      each = step.width * lengths[plan_.steps[step.operands[0]].keys];
+    } else if (has_weights(step)) {
+      each = double(rows_of(step)) * plan_.steps[step.operands[1]].width;
     }
-    for (const Stage& stage : stages_) stage(at.data(), std::min(block, first + count - example));
+    work += each * lengths[step.rows] * lengths[step.keys];
+  }
+  return work;
+}
+
+void Program::run(const Block& whole, float* const* results) const {
+  const int64_t* const lengths = whole.request.lengths;
+  const std::vector<Step>& steps = plan_.steps;
+  Scratch scratch;
+  int64_t total = 0;
+  // Where each place starts, if `memory` holds so many examples from `end` on.
+  const auto lay_out = [&](const Memory& memory, int64_t examples, int64_t end) {
+    int64_t* starts = scratch.take<int64_t>(memory.places.size() + 1);
+    for (size_t i = 0; i < memory.places.size(); ++i) {
+      const Place& p = memory.places[i];
+      starts[i] = end;
+      end += round_up(times(examples, p.width * lengths[p.rows] * lengths[p.keys]), 16);
+      require(end < int64_t{1} << 40, "the request is too large");
+    }
+    total = std::max(total, end);
+    return starts;
+  };
+  const int64_t count = whole.end - whole.first;
+  const int64_t size = count == 1 ? 1 : std::min(count, block_examples(lengths));
+  const int64_t* shared_starts = lay_out(shared_, size, 0);
+  const int64_t shared_size = total;
+  int64_t* part_sizes = scratch.take<int64_t>(segments_.size());
+  const int64_t** own_starts = scratch.take<const int64_t*>(segments_.size());
+  for (size_t s = 0; s < segments_.size(); ++s) {
+    const bool divides = segments_[s].is_local && size > 1;
+    part_sizes[s] = divides ? std::min(size, examples_in(segments_[s].own, lengths)) : size;
+    own_starts[s] = lay_out(segments_[s].own, part_sizes[s], shared_size);
+  }
+  thread_local Reserve reserve;
+  float* const memory = reserve.take(total);
+
+  // `base` is where the block's values start, and `at` where those of the current part do.
+  float **const base = scratch.take<float*>(steps.size()),
+                **const at = scratch.take<float*>(steps.size());
+  bool* const in_place = scratch.filled(steps.size(), false);
+  for (int i : stored_) base[i] = memory + shared_starts[place_[i]];
+  for (int i : loads_) {
+    const Source& source = whole.request.sources[steps[i].parameters[0]];
+    require(source.data, "an input is not of a type that steps can read");
+    in_place[i] = source.stride && place_[i] >= 0 && !whole.kept[steps[i].rows].counts &&
+                  !whole.kept[steps[i].keys].counts;
+  }
+
+  Block part = whole;
+  part.at = at;
+  for (int64_t first = whole.first; first < whole.end; first += size) {
+    const int64_t end = std::min(first + size, whole.end);
+    for (size_t r = 0; r < results_.size(); ++r) {
+      const Step& step = steps[results_[r]];
+      const int64_t each = step.width * lengths[step.rows] * lengths[step.keys];
+      base[results_[r]] = results[r] + (first - whole.origin) * each;
+    }
+    for (size_t s = 0; s < segments_.size(); ++s) {
+      const Segment& segment = segments_[s];
+      for (int i : segment.own_steps) at[i] = memory + own_starts[s][place_[i]];
+      for (int i : segment.shared_steps) at[i] = base[i];
+      for (part.first = first; part.first < end; part.first = part.end) {
+        part.end = std::min(part.first + part_sizes[s], end);
+        for (int i : loads_) {
+          const Source& source = whole.request.sources[steps[i].parameters[0]];
+          if (in_place[i]) at[i] = const_cast<float*>(source.data) + part.first * source.stride;
+        }
+        for (const auto& [i, stage] : segment.stages) {
+          if (!in_place[i]) stage(part);
+        }
+        if (part.end == end) break;
+        for (int i : segment.shared_steps)
+          at[i] += part.units(steps[i].rows, steps[i].keys) * steps[i].width;
+      }
+    }
   }
 }
 

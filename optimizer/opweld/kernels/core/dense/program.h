@@ -1,53 +1,57 @@
-// A dense program, planned for one set of weights. It takes a block of examples through every step
-// before it starts on the next block, so that intermediate values stay in the cache.
+// The steps behind some results, planned for one set of weights.
+//
+// Examples go through in blocks, so that their values stay in the cache. A layer on one row per
+// example wants a large block, to pay for fetching its weights, and attention wants a small one.
+// So the steps are cut into segments, and a `local` segment takes a block in smaller parts.
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <memory>
-#include <vector>
-
-#include "core/isa.h"
-#include "core/dense/steps.h"
+#include "core/dense/stages.h"
 
 namespace opweld::dense {
 
-struct Weight {
-  const float* data;
-  int64_t size;
-};
-
 class Program {
  public:
-  // Copies what it needs of `weights`. `group` picks the slice of each constant that has several.
-  Program(const std::vector<Step>& steps, const std::vector<Weight>& weights, int64_t group,
-          Isa isa);
+  // Copies what it needs of the weights. `plan` must outlive it.
+  Program(const Plan& plan, std::vector<int64_t> results, Call& call);
 
-  // Computes `count` examples from `first` on. Safe to call concurrently.
-  void run(const float* const* inputs, int64_t first, int64_t count, float* output) const;
+  // Computes the block's examples. `results` begin with its origin. Safe to call concurrently.
+  void run(const Block& whole, float* const* results) const;
 
-  int64_t block_examples() const { return block_examples_; }
+  int64_t block_examples(const int64_t* lengths) const { return examples_in(shared_, lengths); }
   // In multiply-adds, roughly.
-  double work_per_example() const { return work_; }
-
-  // One pass over a block. `places` holds where the block's values are.
-  using Stage = std::function<void(float* const* places, int64_t examples)>;
+  double work_per_example(const int64_t* lengths) const;
 
  private:
   friend class Planner;
 
-  // Where a value is: in one of the inputs, in the output, or in scratch memory.
+  // Memory that steps along the same sequences take turns to use.
   struct Place {
-    enum { input, output, scratch } kind;
+    int rows, keys;
     int64_t width;
-    int input_index = 0;
+  };
+  // Places that hold the same examples, and the products that read them.
+  struct Memory {
+    std::vector<Place> places;
+    std::vector<int> products;
+  };
+  struct Segment {
+    bool is_local = false;
+    // Each with its step.
+    std::vector<std::pair<int, Stage>> stages;
+    Memory own;
+    // The steps whose values it reads or writes in `own`, and those that it shares with others.
+    std::vector<int> own_steps, shared_steps;
   };
 
-  std::vector<Place> places_;
-  std::vector<Stage> stages_;
-  std::vector<std::unique_ptr<void, void (*)(void*)>> owned_;
-  int64_t block_examples_ = 1;
-  double work_ = 0;
+  int64_t examples_in(const Memory& memory, const int64_t* lengths) const;
+
+  const Plan& plan_;
+  const std::vector<int64_t> results_;
+  std::vector<Segment> segments_;
+  Memory shared_;
+  // For each step, in its segment's memory or in the shared one. -1 for a result.
+  std::vector<int> place_;
+  std::vector<int> loads_, stored_;
 };
 
 }  // namespace opweld::dense

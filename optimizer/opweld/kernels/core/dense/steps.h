@@ -1,45 +1,106 @@
-// The steps of a dense program, as the `steps` attribute spells them. docs/kernels.md lists them.
+// The steps of a dense plan, checked. docs/dense.md says what each computes.
 //
-// A step is `name operand... : parameter...`, where an operand is the number of an earlier step.
-// Each step gives one flat row of floats for each example, and the last step is the result.
+// A step gives `width` floats for each example, or for each position of the sequence `rows`. With
+// `keys`, each of those floats is a run along that sequence. Sequence 0 stands for none.
 #pragma once
 
-#include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "core/dense/elementwise.h"
+#include "core/fields.h"
 
 namespace opweld::dense {
 
+// What an entry of a layout counts, if it is no fixed size. kWidth is for reductions.
+inline constexpr int64_t kWidth = 0, kBatch = -1, kRows = -2, kKeys = -3;
+inline constexpr int64_t kPool = -1;
+
 enum class Kind {
-  input,
+  load,
   constant,
-  same_batch,
-  elementwise,
-  matmul,
-  product,
+  position,
+  length,
+  spread,
+  flip,
+  pick,
   gather,
   concat,
+  matmul,
+  product,
+  scores,
+  mix,
   sum,
-  softmax
+  max,
+  min,
+  softmax,
+  top_k,
+  elementwise
 };
+
+struct Spelling {
+  std::string_view name;
+  int operands;
+  Function function;
+  // The function that takes its two operands the other way round.
+  std::optional<Function> reversed;
+};
+
+// The element-wise function that the field names.
+Spelling function_named(const Field& name);
 
 struct Step {
   Kind kind;
-  // For an element-wise step: the function, and the one that takes its operands the other way
-  // round.
-  Function function;
-  std::optional<Function> reversed;
-  std::vector<int> operands;
-  std::vector<int64_t> parameters;
-  // Values per example. For a constant, which all examples share, its size.
-  int64_t width = 0;
+  Spelling spelling;
+  std::vector<int64_t> operands, parameters;
+  int rows, keys;
+  // For a constant, which all examples share, its size.
+  int64_t width;
 };
 
-// Throws std::invalid_argument unless every step stays within its operands. `constant` steps are
-// checked against their weights later, and `input` steps against each request.
-std::vector<Step> parse_steps(const std::vector<std::string>& texts);
+struct Load {
+  int64_t input;
+  Shape layout;
+  int rows, keys;
+  int64_t width;
+  // Of a table in the pool.
+  int64_t start;
+  Shape shape;
+};
+
+struct Sequence {
+  int64_t least = 1, most = 1;
+  // Positions at which this step is `padding` change no result.
+  int64_t mask = -1;
+  float padding = 0;
+  // Positions that steps pick, and that therefore stay.
+  std::vector<int64_t> picks;
+};
+
+// The batch sizes of `loads` broadcast to `size` or, if that is 0, to what those of `like` do.
+struct BatchRule {
+  std::vector<int64_t> loads, like;
+  int64_t size;
+};
+
+struct Output {
+  Type type;
+  int64_t term, step;
+  Shape layout;
+  // How many entries of the layout make up each axis.
+  std::vector<int64_t> axes;
+};
+
+// Fails unless every step stays within its operands. Weights are checked when they are first read.
+struct Plan {
+  explicit Plan(const Field& plan);
+
+  std::vector<float> pool;
+  std::vector<Sequence> sequences;
+  std::vector<Load> loads;
+  std::vector<BatchRule> batches;
+  std::vector<Step> steps;
+  std::vector<Output> outputs;
+};
 
 }  // namespace opweld::dense

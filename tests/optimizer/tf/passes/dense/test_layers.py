@@ -1,21 +1,17 @@
 """Layers as frameworks spell them. Each must become one op, with nothing left around it."""
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
 from opweld.backend import Source
+from tests.support.dense import (
+    assert_both_paths_agree,
+    assert_one_op,
+    assert_same_verdicts,
+    dense,
+    weights,
+)
 from tests.support.graphs import export, floats, placeholder, rewrite, tf1
-
-PLUMBING = {"Const", "Placeholder", "Identity", "NoOp", "VarHandleOp", "VariableV2"}
-
-
-def weights(*shape, seed=1):
-    return tf.constant(floats(*shape, seed=seed) / np.float32(np.sqrt(shape[0])))
-
-
-def dense(x, units):
-    return tf.nn.bias_add(tf.tensordot(x, weights(x.shape[-1], units), 1), weights(units))
 
 
 def statistics(width):
@@ -101,7 +97,61 @@ def rearrangements(x):
     return tf.concat([*parts, tf.reduce_mean(sliced, [1, 2])[:, None]], 1)
 
 
+def interacting_layer(x):
+    """AutoInt's, with the heads in front of the batch."""
+    query, key, value = (tf.stack(tf.split(dense(x * n, 12), 2, 2)) for n in (1.0, 0.5, -1.0))
+    attended = tf.nn.softmax(tf.matmul(query, key, transpose_b=True)) @ value
+    return tf.nn.relu(tf.squeeze(tf.concat(tf.split(attended, 2), -1), 0) + dense(x, 12))
+
+
+def compressed_interactions(x):
+    """CIN, with the embedding's axis in front of the batch."""
+    fields, size = x.shape[1:]
+    hidden, pooled = x, []
+    for _ in range(2):
+        outer = tf.matmul(tf.split(x, size, 2), tf.split(hidden, size, 2), transpose_b=True)
+        flat = tf.transpose(tf.reshape(outer, [size, -1, fields * hidden.shape[1]]), [1, 0, 2])
+        maps = tf.nn.conv1d(flat, weights(flat.shape[2], 10)[None], 1, "VALID")
+        hidden, direct = tf.split(tf.transpose(tf.nn.relu(maps), [0, 2, 1]), 2, 1)
+        pooled.append(direct)
+    return tf.reduce_sum(tf.concat(pooled, 1), -1)
+
+
+def cross_mixture(x):
+    column = x[:, :, None]
+    experts = []
+    for seed in range(2):
+        low = tf.tanh(tf.einsum("ij,bjk->bik", tf.transpose(weights(9, 3, seed=seed)), column))
+        high = tf.matmul(weights(9, 3, seed=seed + 2), low) + weights(9, 1)
+        experts.append(tf.squeeze(column * high, 2))
+    gates = tf.stack([dense(x * scale, 1) for scale in (1.0, 2.0)], 1)
+    return tf.squeeze(tf.stack(experts, 2) @ tf.nn.softmax(gates, 1) + column, 2)
+
+
+def excitation_and_bilinear(x):
+    squeezed = tf.concat([tf.reduce_mean(x, -1), tf.reduce_max(x, -1), tf.reduce_min(x, -1)], 1)
+    x *= tf.nn.relu(dense(tf.nn.relu(dense(squeezed, 2)), 4))[..., None]
+    fields = tf.split(x, 4, 1)
+    pairs = [(i, j) for j in range(4) for i in range(j)]
+    each = tf.einsum("bfi,fij->bfj", x, weights(4, 6, 6))
+    products = [tf.tensordot(fields[i], weights(6, 6, seed=j), 1) * fields[j] for i, j in pairs]
+    return tf.concat([*products, each], 1)
+
+
+def text_convolutions(x):
+    options = [(3, 1, "VALID", 1), (4, 1, "SAME", 1), (2, 2, "VALID", 1)]
+    maps = [tf.nn.conv1d(x, weights(n, 5, 7), stride, pad) for n, stride, pad, _ in options]
+    maps.append(tf.nn.conv2d(x[..., None], weights(2, 5, 1, 7), 1, "VALID")[:, :, 0])
+    maps.append(tf.nn.conv1d(tf.pad(x, [[0, 0], [2, 0], [0, 0]]), weights(3, 5, 7), 1, "VALID"))
+    return tf.nn.log_softmax(tf.concat([tf.reduce_max(tf.nn.relu(m), 1) for m in maps], 1))
+
+
 LAYERS = {
+    interacting_layer: [None, 19, 5],
+    compressed_interactions: [None, 6, 4],
+    cross_mixture: [None, 9],
+    excitation_and_bilinear: [None, 4, 6],
+    text_convolutions: [None, 11, 5],
     tower: [None, 21],
     fused_batch_norm: [None, 4],
     keras_layer_norm: [None, 3, 11],
@@ -116,16 +166,15 @@ LAYERS = {
 }
 
 
-def assert_one_op(result):
-    assert {op: n for op, n in result.ops.items() if op not in PLUMBING} == {"OpweldDense": 1}
-
-
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.__name__)
 def test_a_layer_becomes_one_op(layer, tmp_path):
     shape = LAYERS[layer]
     result = rewrite(export(lambda: {"y": layer(placeholder("x", shape))}, tmp_path), "dense")
     assert_one_op(result)
-    result.assert_same(*({"x": floats(batch, *shape[1:])} for batch in (1, 2, 7, 201)))
+    assert_both_paths_agree(result, *({"x": floats(n, *shape[1:])} for n in (1, 2, 7, 201)))
+    # oneDNN's convolution of no examples has the wrong width.
+    if layer not in (compressed_interactions, text_convolutions):
+        assert_same_verdicts(result, {"x": floats(0, *shape[1:])})
 
 
 @pytest.mark.parametrize("shape", [[None, None, 21], [1, 6, 21], [3, 21], [None, 2, None, 21]])
@@ -142,7 +191,20 @@ def test_stacked_towers_keep_their_own_weights(tmp_path):
 
     result = rewrite(export(build, tmp_path), "dense")
     assert_one_op(result)
-    result.assert_same({"x": floats(4, 4, 6)}, {"x": floats(4, 1, 6)}, {"x": floats(4, 150, 6)})
+    assert_both_paths_agree(result, *({"x": floats(4, n, 6)} for n in (4, 1, 150)))
+
+
+def test_the_tasks_of_a_model_share_one_op(tmp_path):
+    def build():
+        x = placeholder("x", [None, 12])
+        experts = tf.nn.relu(tf.einsum("bi,eio->beo", x, weights(3, 12, 7)))
+        gates = [tf.nn.softmax(x @ weights(12, 3, seed=task))[:, None] for task in range(2)]
+        click, buy = (tf.sigmoid(dense((gate @ experts)[:, 0], 1)) for gate in gates)
+        return {"click": click, "again": click[:, 0], "both": click * buy, "experts": experts}
+
+    result = rewrite(export(build, tmp_path), "dense")
+    assert_one_op(result)
+    assert_both_paths_agree(result, {"x": floats(1, 12)}, {"x": floats(130, 12)})
 
 
 def test_masks_are_made_from_integer_inputs(tmp_path):

@@ -5,6 +5,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.dense import assert_both_paths_agree
 from tests.support.graphs import export, floats, placeholder, rewrite
 
 
@@ -56,8 +57,7 @@ def test_random_expressions_fuse_whole(tmp_path, operations, rows, columns):
         return {"y": total}
 
     result = rewrite(export(build, tmp_path, frozen=True), "dense", outputs=["y"])
-    assert set(result.ops) <= {"OpweldDense", "Const", "Placeholder", "Identity", "NoOp"}
-    assert result.ops["OpweldDense"] == 1
-    for batch in (1, 67):
-        a = floats(batch, rows, columns)
-        result.assert_same({"a": a, "b": np.cos(a * 9)})
+    assert set(result.ops) <= {"OpweldDense2", "Const", "Placeholder", "Identity", "NoOp"}
+    assert result.ops["OpweldDense2"] == 1
+    batches = [floats(batch, rows, columns) for batch in (1, 67)]
+    assert_both_paths_agree(result, *({"a": a, "b": np.cos(a * 9)} for a in batches))

@@ -1,0 +1,48 @@
+// A request's tensors, laid out as the steps read and write them.
+#pragma once
+
+#include "core/dense/steps.h"
+#include "core/kernel.h"
+
+namespace opweld::dense {
+
+// Writes the elements that `strides` reach, in the order of `shape`.
+void copy_strided(const float* from, const int64_t* shape, const int64_t* strides, int rank,
+                  float* to);
+
+// The tensor's elements, converted in `scratch` if they are no floats. Null if they are no numbers.
+const float* floats_of(const Tensor& tensor, Scratch& scratch);
+void write_floats(const float* values, const Tensor& output);
+
+// A load, as [example][row][width][key].
+struct Source {
+  const float* data;
+  // 0 if all examples share it.
+  int64_t stride;
+  bool is_float;
+};
+
+struct Request {
+  // False if the request's shapes are not those that the steps were made for.
+  bool read(const Plan& plan, Call& call);
+
+  // Allocates the outputs, and finds where their steps write.
+  void begin_outputs(const Plan& plan, Call& call);
+  // Rearranges or converts those that their steps could not write in place.
+  void finish_outputs(const Plan& plan, Call& call) const;
+
+  int64_t batch = 1;
+  // For each sequence, load and output.
+  int64_t* lengths;
+  Source* sources;
+  float** results;
+
+ private:
+  int64_t size_of(int64_t entry, int rows, int keys) const;
+  bool measure(const Load& load, const Tensor& tensor, int64_t& examples);
+  Source arranged(const Load& load, const Tensor& tensor, int64_t examples, Scratch& scratch) const;
+
+  Tensor* outputs_;
+};
+
+}  // namespace opweld::dense

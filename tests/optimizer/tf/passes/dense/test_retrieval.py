@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.dense import assert_both_paths_agree, assert_one_op, plans
+from tests.support.graphs import export, floats, placeholder, rewrite
+
+
+def whole(*shape, scale):
+    """Small integers, whose products are exact. So ties are real, and there are many."""
+    return np.round(floats(*shape) * scale)
+
+
+def top(build, k, folder, **options):
+    def outputs():
+        scores, ids = tf.math.top_k(build(), k, **options)
+        return {"scores": scores, "ids": ids}
+
+    return rewrite(export(outputs, folder), "dense")
+
+
+@pytest.mark.parametrize(
+    ("count", "k", "scale"), [(9, 1, 2), (700, 10, 99), (20_011, 100, 2), (3000, 1500, 9)]
+)
+def test_the_scores_are_never_stored_and_ties_go_to_the_first(count, k, scale, tmp_path):
+    candidates = whole(count, 6, scale=scale)
+    result = top(
+        lambda: tf.matmul(placeholder("x", [None, 6]), candidates, False, True), k, tmp_path
+    )
+    assert_one_op(result)
+    assert not any(step.name == "matmul" for step in plans(result)[0].steps)
+    queries = whole(14, 6, scale=scale)
+    queries[3], queries[5] = 0, np.nan
+    assert_both_paths_agree(result, {"x": queries[:1]}, {"x": queries})
+
+
+def test_more_candidates_than_any_other_step_may_have(tmp_path):
+    candidates = whole(2, 300_000, scale=300)
+    result = top(lambda: placeholder("x", [None, 2]) @ candidates, 5, tmp_path, index_type=tf.int64)
+    assert_one_op(result)
+    result.assert_same({"x": whole(3, 2, scale=300)})
+
+
+def test_scores_that_are_computed_otherwise(tmp_path):
+    result = top(lambda: -tf.abs(placeholder("x", [None, 2, 500])), 7, tmp_path)
+    assert_one_op(result)
+    scores = whole(4, 2, 500, scale=20)
+    scores[0, 0, 3:], scores[1, 1] = np.inf, np.arange(500, 0, -1)
+    assert_both_paths_agree(result, {"x": scores})
+    result.assert_both_reject({"x": floats(1, 2, 6)})
+
+
+def test_an_unsorted_top_k_stays(tmp_path):
+    result = top(lambda: placeholder("x", [None, 6]) @ floats(6, 30), 4, tmp_path, sorted=False)
+    assert result.ops["TopKV2"] and "order of its results" in result.misses
