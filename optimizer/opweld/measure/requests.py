@@ -2,6 +2,7 @@
 
 import base64
 import json
+import pkgutil
 import re
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
@@ -19,6 +20,8 @@ MAX_REQUESTS_BYTES = 256 * 2**20
 MAX_REQUESTS = 10_000
 DEFAULT_SIGNATURE = "serving_default"
 _FORMS = ("inputs", "instances", "examples")
+# Named, so that other requests are read without TensorFlow.
+_SERIALIZE_EXAMPLES = "opweld.tf.sampling.rest_examples:serialize"
 _SPACE = re.compile(r"\s*")
 
 
@@ -88,7 +91,7 @@ def _decode(body: Any, signatures: Mapping[str, Signature], ignored: set[str]) -
     if forms == ["instances"]:
         value = _columns(value)
     elif forms == ["examples"]:
-        value = _serialized_examples(value, body.get("context", {}))
+        value = pkgutil.resolve_name(_SERIALIZE_EXAMPLES)(value, body.get("context", {}))
     return Sample(name, _feeds(value, signatures[name].inputs, ignored), "requests")
 
 
@@ -114,31 +117,6 @@ def _columns(instances: Any) -> Any:
         if not isinstance(instance, dict) or instance.keys() != first.keys():
             raise ValueError(f"instance {number} does not have the same keys as instance 1")
     return {key: [instance[key] for instance in instances] for key in first}
-
-
-def _serialized_examples(examples: Any, context: Any) -> list[bytes]:
-    from tensorflow.core.example.example_pb2 import Example
-
-    if not isinstance(examples, list) or not all(isinstance(e, dict) for e in [context, *examples]):
-        raise ValueError('"examples" must be a list of objects, and "context" an object')
-    messages = [Example() for _ in examples]
-    for message, example in zip(messages, examples, strict=True):
-        for key, value in {**context, **example}.items():
-            _fill(message.features.feature[key], key, value if isinstance(value, list) else [value])
-    return [message.SerializeToString(deterministic=True) for message in messages]
-
-
-def _fill(feature: Any, key: str, values: list[Any]) -> None:
-    """As in TensorFlow Serving, a feature takes its type from how its values are written."""
-    try:
-        if not all(isinstance(value, int | float) for value in values):
-            feature.bytes_list.value.extend(map(_bytes, values))
-        elif any(isinstance(value, float) for value in values):
-            feature.float_list.value.extend(values)
-        elif values:
-            feature.int64_list.value.extend(map(int, values))
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"feature {key!r}: {error}") from None
 
 
 def _feeds(value: Any, inputs: Mapping[str, TensorSpec], ignored: set[str]) -> Arrays:
@@ -173,7 +151,7 @@ def _array(data: Any, dtype: str) -> NDArray[Any]:
     if any(isinstance(value, list) for value in values):
         raise ValueError("its rows differ in length")
     if dtype == "string":
-        return np.array([_bytes(value) for value in values], dtype=object).reshape(cells.shape)
+        return np.array([as_bytes(value) for value in values], dtype=object).reshape(cells.shape)
     try:
         kind = np.dtype(dtype).kind
     except TypeError:
@@ -194,7 +172,7 @@ def _fits(value: Any, kind: str) -> bool:
     return isinstance(value, int | float)
 
 
-def _bytes(value: Any) -> bytes:
+def as_bytes(value: Any) -> bytes:
     match value:
         case bytes():
             return value
