@@ -55,8 +55,10 @@ def dims(tensor: Tensor) -> PartialDims | None:
         return node.inputs[1].dims
     if "_size_sources" in node.attrs:
         return _planned_dims(tensor)
-    if "_batch_inputs" in node.attrs:
-        return _declared_dims(tensor)
+    if node.op == "RaggedBincount" and node.inputs[1].rank == 1:
+        return [None, *(node.inputs[-2].items or [None])]
+    if node.op == "SparseBincount" and node.inputs[2].shape == (2,):
+        return [None, *(node.inputs[-2].items or [None])]
     if node.op == "ScatterNd":
         return node.inputs[2].items
     if node.op == "SparseToDense":
@@ -65,8 +67,6 @@ def dims(tensor: Tensor) -> PartialDims | None:
         return node.inputs[1].dims
     if node.op == "ResourceGather" and not node.attr("batch_dims"):
         return _gathered_variable_dims(node)
-    if node.op == "OpweldGru":
-        return _gru_dims(node, tensor.index)
     if node.op == "OpweldMaxOverSteps" and (given := node.inputs[0].dims):
         return [given[1 if node.attr("time_major") else 0], given[-1]]
     if not node.inputs or node.inputs[0].op.endswith("NextIteration"):
@@ -90,15 +90,6 @@ def _planned_dims(tensor: Tensor) -> PartialDims | None:
     return None if shape is None else [unknown() if size is None else size for size in shape]
 
 
-def _declared_dims(tensor: Tensor) -> PartialDims:
-    """A fused op's output, whose unknown sizes are those of the input that the pass names."""
-    node = tensor.node
-    source = node.attr("_batch_inputs")[tensor.index]
-    batch = (node.inputs[source].dims if source >= 0 else None) or ()
-    shape = node.attr("_output_shapes")[tensor.index]
-    return [size or dim for size, dim in zip_longest(shape, batch[: len(shape)])]
-
-
 def _dims_from_operand(node: Node) -> PartialDims | None:
     wanted = node.inputs[0 if node.op == "Fill" else 1].items
     if wanted is None:
@@ -115,18 +106,6 @@ def _gathered_variable_dims(node: Node) -> PartialDims | None:
     variable, indices = node.inputs
     shape = variable.node.attr("shape") if variable.op == "VarHandleOp" else None
     return None if shape is None or indices.dims is None else [*indices.dims, *shape[1:]]
-
-
-def _gru_dims(node: Node, output: int) -> PartialDims:
-    given: PartialDims = node.inputs[0].dims or ()
-    rows, steps = given[:2] if len(given) == 3 else (None, None)
-    if node.attr("time_major"):
-        rows, steps = steps, rows
-    units = node.attr("units")
-    if output:
-        return [rows, units[output - 1]]
-    leading = {b"time_major": [steps, rows], b"batch_major": [rows, steps], b"last": [rows]}
-    return [*leading[node.attr("result")], sum(units)]
 
 
 def _dims_from_first_input(node: Node, first: list[Dim]) -> PartialDims | None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from opweld.passes import PassContext
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order, skip_identities
 from opweld.tf.graph.outline import copy_nodes
@@ -24,7 +25,8 @@ from opweld.tf.graph.patterns import (
     Var,
     op,
 )
-from opweld.tf.passes.cleanup.folding import fold_constants
+from opweld.tf.graph.rewriting import rewrite
+from opweld.tf.passes.cleanup.folding import constant
 from opweld.tf.recipes.templates import Template
 
 _Test = Callable[[Tensor], object]
@@ -122,7 +124,7 @@ class Compiled:
                     return node.op not in SIZE_OPS
                 twins[operand] = _stand_in(graph, skip_identities(actual))
         graph.add_result("size", *copy_nodes(graph, twins, [size]))
-        fold_constants(graph, _LARGEST_SIZE_BYTES)
+        rewrite(graph, PassContext(), constant(_LARGEST_SIZE_BYTES))
         return bool(np.array_equal(graph.results[0].value, value))  # type: ignore[arg-type]
 
 

@@ -1,7 +1,6 @@
 import tensorflow as tf
 
 from opweld.tf.graph.outline import outline
-from opweld.tf.passes.compiled import uncompiled_graphs
 from tests.support.graphs import export, floats, placeholder, rewrite
 
 
@@ -19,7 +18,7 @@ def test_an_outlined_block_is_compiled_and_gives_the_same(tmp_path):
 
     assert not graph.find("Tanh", "Exp", "Mul")
     assert len(result.model.graphs()) == 2
-    assert uncompiled_graphs(result.model) == [result.model.graph]
+    assert result.model.uncompiled_graphs() == [result.model.graph]
     request = {"x": floats(3, 4)}
     result.assert_same(request)
     ran = {entry.op for entry in result.runtimes[1].profile("serving_default", request)}

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 
 from opweld.passes import PassContext
 from opweld.tf.graph.effects import is_pure
-from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node
 from opweld.tf.graph.patterns import commutes
 from opweld.tf.graph.rewriting import Replacement, Rule, nodes, rewrite, rule
@@ -19,10 +18,6 @@ def run(model: Model, context: PassContext) -> None:
     for graph in model.graphs():
         simplify_controls(graph)
         rewrite(graph, context, duplicate())
-
-
-def merge_duplicates(graph: Graph) -> int:
-    return rewrite(graph, PassContext(), duplicate())
 
 
 def duplicate() -> Rule[Node]:

@@ -15,7 +15,6 @@ from opweld.kernels.libraries import is_own_op
 from opweld.passes import PassContext
 from opweld.tf.graph.declared import declaring_inputs
 from opweld.tf.graph.effects import is_pure
-from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order
 from opweld.tf.graph.rewriting import Replacement, Rule, nodes, rewrite, rule
 from opweld.tf.graph.shape_rules import integers
@@ -31,10 +30,6 @@ def run(model: Model, context: PassContext) -> None:
     context.rewrote("variables made constants", freeze_small_variables(model.graph))
     for graph in model.graphs():
         rewrite(graph, context, constant(context.options["max_bytes"]))
-
-
-def fold_constants(graph: Graph, max_bytes: int) -> int:
-    return rewrite(graph, PassContext(), constant(max_bytes))
 
 
 def constant(max_bytes: int) -> Rule[Node]:

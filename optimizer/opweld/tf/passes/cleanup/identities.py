@@ -8,7 +8,6 @@ from opweld.passes import PassContext
 from opweld.plans.sizes import Dim
 from opweld.tf.graph.declared import assume_shape, declaring_inputs
 from opweld.tf.graph.effects import is_pure
-from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.graph.patterns import commutes, filled_like, match, uniform_value
 from opweld.tf.graph.rewriting import Replacement, nodes, rewrite, rule
@@ -31,10 +30,6 @@ def run(model: Model, context: PassContext) -> None:
     for graph in model.graphs():
         simplify_controls(graph)
         rewrite(graph, context, identity)
-
-
-def remove_identities(graph: Graph) -> int:
-    return rewrite(graph, PassContext(), identity)
 
 
 @rule("identities removed", nodes())
