@@ -93,7 +93,7 @@ _PASSES: tuple[Pass, ...] = (
     # Loops
     Pass(
         "fuse_gru",
-        "Replace each GRU loop, or bidirectional pair, with one op. Only for the native target.",
+        "Replace each GRU or LSTM loop, or pair of them, with one op. Only for the native target.",
         tensorflow="recurrent",
         family="gru",
     ),

@@ -10,6 +10,9 @@ from tests.support.graphs import export, export_function, floats, placeholder, r
 
 FEATURES = 3
 LOOP_OPS = ("While", "StatelessWhile", "NextIteration")
+# Full, with holes, padded on the right, padded on the left, and fully masked.
+MASK = np.array([[1] * 5, [1, 0, 0, 1, 0], [1, 1, 0, 0, 0], [0, 0, 0, 1, 1], [0] * 5], bool)
+KERAS_REQUEST = {"x": floats(5, 5, FEATURES), "mask": MASK, "h": floats(5, 4)}
 
 
 def blend(z, h, c):

@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 Order = Literal["forward", "backward", "backward_within_length"]
 # What a padded step puts out: zeros, the last real output or else zeros, or the carried state.
 Pads = Literal["zeros", "previous", "state"]
-OPERANDS = ("x", "mask", "lengths")
+OPERANDS = ("x", "mask", "lengths", "scores")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +32,12 @@ class Cell:
     kind: str
     # The width of each state. The first one is the cell's output.
     states: tuple[int, ...]
-    # Each step starts from `x @ input_weights + bias`.
-    input_weights: Floats
+    # Each step starts from `x @ input_weights + bias`, or without weights from `x + bias`.
+    input_weights: Floats | None
     bias: Floats
     parameters: Mapping[str, Any]
+    # With a slope, gates are `clip(slope * a + 0.5, 0, 1)` instead of `sigmoid(a)`.
+    gate_slope: float | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Recurrence(Plan):
     # A step is padding where a bool mask is false, or from an integer length on.
     mask: Operand | None = None
     lengths: Lengths | None = None
+    # A number for each row and step, for cells that attend.
+    scores: Operand | None = None
     # The number of steps that `x` must have, if it is fixed.
     steps: int | None = None
     # Whether the result has only the last iteration's step on its axis "t".

@@ -6,11 +6,12 @@ each `current` to its `next` is acyclic. `Loop.match` sees through the plumbing,
 can reach from the body to the loop's inputs, as `op.GatherV2(loop.outer, loop.counter, 0)` does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from opweld.plans.sizes import Dim
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import (
     ARGUMENT,
@@ -21,7 +22,8 @@ from opweld.tf.graph.nodes import (
     post_order,
     skip_identities,
 )
-from opweld.tf.graph.patterns import Match, Mismatch, Pattern, Var, as_pattern, match
+from opweld.tf.graph.patterns import ANY, Match, Mismatch, Pattern, Var, as_pattern, match, op
+from opweld.tf.graph.shape_rules import derive_items
 
 WHILES = ("While", "StatelessWhile")
 _ENTERS = ("Enter", "RefEnter")
@@ -74,6 +76,12 @@ class Loop:
             tensor = self._aliases[tensor]
         return tensor
 
+    def read_as(self, tensor: Tensor, spelling: list[Node]) -> None:
+        """Lets `tensor` stand for the last of some new nodes, which nothing uses."""
+        self.nodes += spelling
+        self.operations += spelling
+        self._aliases[tensor] = spelling[-1][0]
+
     def carried_as(self, tensor: Tensor) -> Carried | None:
         """The changing value of which `tensor` is the current one."""
         return self._by_current.get(self.resolve(tensor))
@@ -100,6 +108,13 @@ class Loop:
         if value is None or value.dtype != tf.int32 or not self.match(as_pattern(0), value.initial):
             return False
         return bool(self.match(as_pattern(value.current) + 1, value.next))
+
+    def items(self, tensor: Tensor) -> Sequence[Dim | None] | None:
+        """`Tensor.items`, in the symbols of the graph around the loop."""
+        tensor, source = self.resolve(tensor), self.outer
+        if found := self.match(op.Shape(source, out_type=ANY), tensor):
+            return found[source].dims
+        return tensor.items if self.is_outside(tensor) else derive_items(tensor, self.items)
 
 
 def loops_of(graph: Graph) -> Iterator[Loop]:

@@ -12,12 +12,17 @@ const CellKind* last_offered = nullptr;
 
 Cell::Cell(const Field& plan) : states(plan["states"].integers(1, kWidest)) {
   for (int64_t width : states) state_width += width;
-  const Field& weights = plan["input_weights"];
-  const Shape shape = weights.shape();
-  weights.require(shape.size() == 2 && shape[0] > 0 && shape[1] > 0, "is not a matrix");
-  features = shape[0], columns = shape[1];
-  input = PackedMatrix({weights.reals().data(), columns}, features, columns);
-  bias = floats(plan["bias"], {columns});
+  const Field &weights = plan["input_weights"], &slope = plan["gate_slope"];
+  bias = plan["bias"].reals();
+  features = columns = bias.size();
+  plan["bias"].require(columns > 0, "is empty");
+  if (!weights.is_none()) {
+    const Shape shape = weights.shape();
+    weights.require(shape.size() == 2 && shape[0] > 0, "is not a matrix");
+    features = shape[0];
+    input = PackedMatrix({floats(weights, {features, columns}).data(), columns}, features, columns);
+  }
+  gate_slope = slope.is_none() ? __builtin_nanf("") : slope.real();
 }
 
 std::vector<float> Cell::floats(const Field& field, const Shape& shape) {

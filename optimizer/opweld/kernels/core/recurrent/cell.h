@@ -15,8 +15,10 @@ namespace opweld {
 // One step of some rows. `projected` holds `x @ input_weights + bias`, and may be overwritten, as
 // may `scratch`, which is as wide. `states` holds each row's states side by side.
 struct Step {
-  int64_t rows;
+  int64_t round, rows;
   Rows projected, states, scratch;
+  // One for each row, if the cell `attends`.
+  const float* scores;
 };
 
 struct Cell {
@@ -30,8 +32,12 @@ struct Cell {
   // The first state is the output. `columns` is the width of the projected input.
   std::vector<int64_t> states;
   int64_t state_width = 0, features, columns;
+  // Without columns, the input is projected already.
   PackedMatrix input;
   std::vector<float> bias;
+  // That of a hard sigmoid, or NaN if gates are sigmoids.
+  float gate_slope;
+  bool attends = false;
 };
 
 // The caller deletes it.

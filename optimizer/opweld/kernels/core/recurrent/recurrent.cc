@@ -42,7 +42,8 @@ class Recurrent : public Kernel {
   explicit Recurrent(const Field& plan)
       : x_(plan["x"]),
         mask_(plan["mask"]),
-        lengths_(plan["lengths"], {"b"}),
+        lengths_(plan["lengths"], {"b", "bf"}),
+        scores_(plan["scores"]),
         result_(plan["result"].choice<Result>({"btf", "tbf", "bf"})),
         steps_(plan["steps"].is_none() ? -1 : plan["steps"].integer(0)),
         only_last_(plan["only_last"].flag() || result_ == Result::last),
@@ -59,6 +60,7 @@ class Recurrent : public Kernel {
       const size_t given = added.initial.size();
       field.require(!given || given == added.cell->states.size(), "lacks an initial state");
       field.require(added.cell->features == directions_[0].cell->features, "has other features");
+      field.require(scores_ || !added.cell->attends, "needs scores");
       width_ += added.cell->states[0];
     }
     plan.require(x_ && !directions_.empty(), "needs an input and a direction");
@@ -106,6 +108,7 @@ class Recurrent : public Kernel {
     require(steps > 0 || !needs_a_step_, "the recurrent layer's input has no steps");
     require(steps_ < 0 || steps == steps_, "expected ", steps_, " steps, but there are ", steps);
     if (mask_) batch.mask = read<bool>(call, mask_, "mask", batch.rows, steps, 1);
+    if (scores_) batch.scores = read<float>(call, scores_, "scores", batch.rows, steps, 1);
     if (lengths_) batch.lengths = read_lengths(call, batch.rows, steps);
     return batch;
   }
@@ -117,7 +120,7 @@ class Recurrent : public Kernel {
       if (rows != 1) return;
       if (const Tensor given = call.input(input); given.rank() > axis) rows = given.dim(axis);
     };
-    for (const Operand* operand : {&x_, &mask_, &lengths_}) {
+    for (const Operand* operand : {&x_, &mask_, &lengths_, &scores_}) {
       if (*operand) consider(operand->input, operand->time_major());
     }
     for (const Direction& direction : directions_) {
@@ -143,8 +146,10 @@ class Recurrent : public Kernel {
   // A loop takes any length, as an int32. `ReverseSequence` takes only those that fit the steps.
   const int64_t* read_lengths(Call& call, int64_t rows, int64_t steps) const {
     const Tensor given = call.input(lengths_.input);
+    const int rank = lengths_.axes.size();
+    const bool one_each = given.rank() == rank && given.dim(0) == given.size();
     if (given.rank() == 0 ? !takes_scalar_length_
-                          : given.rank() > 1 || !fits(given.size(), rows, lengths_)) {
+                          : !one_each || !fits(given.dim(0), rows, lengths_)) {
       fail("expected ", rows, " sequence lengths, but they have shape ", given.shape());
     }
     int64_t* lengths = call.scratch.take<int64_t>(rows);
@@ -160,7 +165,7 @@ class Recurrent : public Kernel {
     return lengths;
   }
 
-  Operand x_, mask_, lengths_;
+  Operand x_, mask_, lengths_, scores_;
   Result result_;
   int64_t steps_, width_ = 0;
   bool only_last_, needs_a_step_, takes_scalar_length_, checks_lengths_;

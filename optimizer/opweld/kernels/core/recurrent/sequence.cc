@@ -83,18 +83,17 @@ class Group : Schedule {
       copy_or_zero(run.initial[k][row], cell_.states[k], state);
     });
 
+    float scores[kProjectedSteps];
     for (int64_t round = 0, end = 0; round < rounds;) {
       const int64_t first = starts_[round];
       for (; end < rounds && starts_[end + 1] - first <= most; ++end) {
-        gather(running(end), inputs[starts_[end] - first]);
+        gather(running(end), inputs[starts_[end] - first], scores + starts_[end] - first);
       }
-      dispatch(isa, [&](auto path) {
-        multiply<path>(inputs, starts_[end] - first, cell_.input, {cell_.bias.data(), 0},
-                       projected);
-      });
+      project(isa, inputs, starts_[end] - first, projected);
       for (; round < end; ++round) {
         const Rows own{projected[starts_[round] - first], cell_.columns};
-        cell_.run(isa, {running(round), own, states, scratch});
+        cell_.run(isa,
+                  {round, running(round), own, states, scratch, scores + starts_[round] - first});
         for (int64_t i = 0; !run.only_last && i < running(round); ++i) {
           std::copy_n(states[i], units, outputs[starts_[round] + i]);
         }
@@ -122,11 +121,24 @@ class Group : Schedule {
   }
 
   // Copies the next real step of each of the first rows.
-  void gather(int64_t count, float* inputs) {
+  void gather(int64_t count, float* inputs, float* scores) {
     for (int64_t i = 0; i < count; ++i) {
       while (!is_real(rows[i], next_[i])) ++next_[i];
+      if (cell_.attends) scores[i] = *at(batch.scores, run.direction->reads, rows[i], next_[i]);
       const float* x = at(batch.x, run.direction->reads, rows[i], next_[i]++);
       std::copy_n(x, cell_.features, inputs + i * cell_.features);
+    }
+  }
+
+  void project(Isa isa, ConstRows inputs, int64_t count, Rows projected) const {
+    const float* bias = cell_.bias.data();
+    if (cell_.input.columns()) {
+      return dispatch(isa, [&](auto path) {
+        multiply<path>(inputs, count, cell_.input, {bias, 0}, projected);
+      });
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t k = 0; k < cell_.columns; ++k) projected[i][k] = inputs[i][k] + bias[k];
     }
   }
 

@@ -30,8 +30,9 @@ struct Sequences {
 struct Batch {
   int64_t rows = 0;
   Sequences<const float> x;
-  // It may have more steps than `x`.
+  // These may have more steps than `x`.
   Sequences<const bool> mask;
+  Sequences<const float> scores;
   // Each from 0 to the steps.
   const int64_t* lengths = nullptr;
 };

@@ -24,6 +24,17 @@ template <class Visit>
   }
 }
 
+// Turns the first `width` columns into gates.
+inline void open_gates(const Cell& cell, int64_t rows, int64_t width, Rows gates) {
+  if (const float slope = cell.gate_slope; slope == slope) {
+    for_each_unit(rows, width, [=](Units at) {
+      at.set(gates, at_least(at_most(at(gates) * slope + 0.5f, splat(1.0f)), Vec{}));
+    });
+  } else {
+    for_each_unit(rows, width, [=](Units at) { at.set(gates, sigmoid(at(gates))); });
+  }
+}
+
 OPWELD_INLINE Rows from_column(Rows rows, int64_t column) {
   return {rows.data + column, rows.stride};
 }

@@ -17,6 +17,7 @@ from opweld.tf.model import Model
 from opweld.tf.passes.cleanup.canonicalize import tidy
 from opweld.tf.passes.recurrent.layout import absorb_layouts, pool_natively
 from opweld.tf.passes.recurrent.lowering import fuse_loops, read_loop
+from opweld.tf.passes.recurrent.masks import narrow_masks
 from opweld.tf.passes.recurrent.pairs import merge_directions
 
 
@@ -28,7 +29,7 @@ def run(model: Model, context: PassContext) -> None:
         if rewrite(graph, context, fuse_loops):
             # Much that waited for a stateful loop has nothing to wait for now.
             tidy(graph)
-            rewrite(graph, context, absorb_layouts, pairs, pool_natively)
+            rewrite(graph, context, absorb_layouts, pairs, pool_natively, narrow_masks)
 
 
 def _tell_what_would_fuse(model: Model, context: PassContext) -> None:

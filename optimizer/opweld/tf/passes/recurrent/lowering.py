@@ -36,7 +36,7 @@ def fuse_loops(loop: Loop) -> Replacement:
     stacks = outputs.stacks if outputs else []
     unchanged = [value for value in loop.carried if value not in loop.changing]
     results = {final: value.initial for value in unchanged for final in value.finals if final.users}
-    x, added = _steps_taken(layers[0].plan), []
+    x, added = layers[0].plan.x, []
     for layer in layers:
         plan = replace(layer.plan, x=x)
         if layer is layers[-1]:
@@ -51,15 +51,6 @@ def fuse_loops(loop: Loop) -> Replacement:
     results |= {stack[0]: x.source for stack in stacks}
     absorbs = [*loop.nodes, *stacks, *_length_checks(loop, layers[0].plan)]
     return Replacement(results, absorbs, added[0], {f"{layers[0].name} loops fused": 1})
-
-
-def _steps_taken(plan: Recurrence) -> Operand:
-    """`x`, or its first steps where the loop takes a number that `x` is not declared to have."""
-    x, at = plan.x, plan.x.axes.index("t")
-    if plan.steps is None or (x.source.shape or [None] * 3)[at] == plan.steps:
-        return x
-    sizes = [plan.steps if axis == "t" else -1 for axis in x.axes]
-    return replace(x, source=x.source.node.graph.add("Slice", x.source, [0, 0, 0], sizes)[0])
 
 
 def _length_checks(loop: Loop, plan: Recurrence) -> list[Node]:

@@ -9,7 +9,7 @@ from opweld.tf.graph.loops import Loop
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.patterns import OneOf, Var, op, variables
 from opweld.tf.graph.rewriting import MissError, need
-from opweld.tf.passes.recurrent.steps import read_step
+from opweld.tf.passes.recurrent.reads import column, read_step
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,19 @@ def _read_condition(loop: Loop, tensor: Tensor) -> _Condition:
         return _Condition(Operand(mask.sequence, mask.axes), True, mask.width or 0)
     t, lengths = loop.counter, loop.outer
     within, beyond = OneOf(t < lengths, lengths > t), OneOf(t >= lengths, lengths <= t)
-    if (found := loop.match(OneOf(within, beyond), tensor)) and found[lengths].rank in (1, None):
-        return _Condition(Lengths(found[lengths], "b"), within in found, 0, takes_scalar=True)
+    if found := loop.match(OneOf(within, beyond), tensor):
+        given = found[lengths]
+        if given.rank in (1, None):
+            return _Condition(Lengths(given, "b"), within in found, 0, takes_scalar=True)
+        if (given.shape or ())[1:] == (1,):
+            return _Condition(Lengths(given, "bf"), within in found, 1)
     last = op.ExpandDims(inner, Var(where=lambda axis: axis.items == (-1,)))
-    column, negated = OneOf(last, op.ExpandDims(inner, 1)), ~inner
-    if found := loop.match(OneOf(negated, column, op.Tile(inner, repeats)), tensor):
+    upright, negated = OneOf(last, column(inner)), ~inner
+    if found := loop.match(OneOf(negated, upright, op.Tile(inner, repeats)), tensor):
         before = _read_condition(loop, found[inner])
         if negated in found:
             return replace(before, means_real=not before.means_real)
-        if column in found and before.columns == 0:
+        if upright in found and before.columns == 0:
             return replace(before, columns=1, takes_scalar=last in found)
         match before.columns, repeats in found and found[repeats].items:
             case 1, [1, count]:

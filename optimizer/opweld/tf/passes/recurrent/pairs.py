@@ -35,14 +35,30 @@ def merge_directions(model: Model, concat: Node) -> Replacement | None:
 def _merged(plans: list[Recurrence]) -> Recurrence | None:
     """It refuses what any of them refuses."""
     first, given = plans[0], [plan.lengths for plan in plans if plan.lengths]
-    if len({(p.x, p.mask, not p.lengths, p.result, p.steps, p.only_last) for p in plans}) > 1:
+    if (
+        len(
+            {
+                (
+                    p.x,
+                    p.mask,
+                    p.scores,
+                    p.lengths and p.lengths.axes,
+                    p.result,
+                    p.steps,
+                    p.only_last,
+                )
+                for p in plans
+            }
+        )
+        > 1
+    ):
         return None
     if given:
         if not (common := reduce(lambda a, b: a and same_lengths(a, b), [g.source for g in given])):
             return None
         spreads = all(g.broadcasts for g in given), all(g.takes_scalar for g in given)
         first = replace(
-            first, lengths=Lengths(common, "b", *spreads, any(g.checked for g in given))
+            first, lengths=Lengths(common, given[0].axes, *spreads, any(g.checked for g in given))
         )
     directions = tuple(direction for plan in plans for direction in plan.directions)
     return replace(first, directions=directions, needs_a_step=any(p.needs_a_step for p in plans))

@@ -6,8 +6,6 @@ is dead once they have been replaced.
 
 from dataclasses import dataclass, replace
 
-import tensorflow as tf
-
 from opweld.plans.recurrent import Direction, Lengths, Operand, Pads, Recurrence
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.loops import Carried, Loop
@@ -15,11 +13,12 @@ from opweld.tf.graph.nodes import Node, Tensor, post_order
 from opweld.tf.graph.patterns import op
 from opweld.tf.graph.rewriting import MissError, need
 from opweld.tf.passes.recurrent import steps
-from opweld.tf.passes.recurrent.algebra import Algebra
+from opweld.tf.passes.recurrent.algebra import Algebra, regroup_hard_gates
 from opweld.tf.passes.recurrent.cells import Reading, kinds
 from opweld.tf.passes.recurrent.constants import constant, is_zeros
 from opweld.tf.passes.recurrent.padding import Choice, read_choice
-from opweld.tf.passes.recurrent.steps import Collected, Duration, Read
+from opweld.tf.passes.recurrent.reads import Read, read_step, side_by_side
+from opweld.tf.passes.recurrent.steps import Collected, Duration
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,16 @@ class Layer:
 
 def read_layers(loop: Loop) -> tuple[list[Layer], Collected | None]:
     """The layers, first to last, and the outputs of the last one if they are used."""
+    regroup_hard_gates(loop)
     states = _find_states(loop)
-    found = {node[0]: steps.read_step(loop, node[0]) for node in loop.operations if node.dtypes}
+    found = {node[0]: read_step(loop, node[0]) for node in loop.operations if node.dtypes}
     reads = {tensor: read for tensor, read in found.items() if read}
-    readings = _read_cells(loop, states, reads)
+    readings, x = _read_cells(loop, states, reads)
     paddings = {choice.padding for choice in states.values()}
     need(len(paddings) == 1, "its states skip different steps")
-    x, padding = reads[readings[0].x], paddings.pop()
+    padding = paddings.pop()
     lengths = padding if isinstance(padding, Lengths) else None
-    duration = steps.read_duration(loop, x, lengths.source if lengths else None)
+    x, duration = steps.read_duration(loop, x, lengths.source if lengths else None)
     outputs, pads = _read_outputs(loop, states, readings[-1].states[0], duration)
     _check_effects(loop, [*(read.node for read in reads), *([outputs.write] if outputs else [])])
 
@@ -63,7 +63,9 @@ def read_layers(loop: Loop) -> tuple[list[Layer], Collected | None]:
     for reading in readings:
         values = [carried[state] for state in reading.states]
         direction = Direction(reading.cell, _initial(loop, values, reading, x), pads=pads)
-        layers.append(Layer(reading.name, replace(common, directions=(direction,)), values))
+        scores = Operand(read.sequence, read.axes, True) if (read := reading.scores) else None
+        plan = replace(common, directions=(direction,), scores=scores)
+        layers.append(Layer(reading.name, plan, values))
     return layers, outputs
 
 
@@ -90,10 +92,10 @@ def _find_states(loop: Loop) -> dict[Tensor, Choice]:
 
 def _read_cells(
     loop: Loop, states: dict[Tensor, Choice], reads: dict[Tensor, Read]
-) -> list[Reading]:
+) -> tuple[list[Reading], Read]:
     """The first one reads the loop's input, and each other one the output of the one before."""
     updates = {state: choice.real for state, choice in states.items()}
-    widths = {t: read.width for t, read in reads.items() if read.width and t.dtype == tf.float32}
+    widths = {}
     for value in (value for value in loop.changing if value.current in states):
         new = updates[value.current]
         shapes = [t.shape for t in (value.current, value.initial, new, *new.node.inputs)]
@@ -105,12 +107,12 @@ def _read_cells(
     formulas = " or ".join(kind.FORMULA for kind in kinds())
     covered = [state for cell in cells for state in cell.states]
     need(set(covered) == set(states), f"the new state is not {formulas}")
-    stack = [cell for cell in cells if cell.x in reads][:1]
+    stack = [cell for cell in cells if all(map(algebra.read, cell.inputs))][:1]
     for before in stack:
-        stack += [cell for cell in cells if cell.x == updates[before.states[0]]][:1]
+        stack += [cell for cell in cells if cell.inputs == (updates[before.states[0]],)][:1]
     one_stack = len(stack) == len(cells) and len(covered) == len(states)
     need(one_stack, "its cells do not form one stack over one input")
-    return stack
+    return stack, side_by_side([algebra.reads[source] for source in stack[0].inputs])
 
 
 def _initial(loop: Loop, values: list[Carried], reading: Reading, x: Read) -> tuple[Tensor, ...]:
@@ -128,7 +130,7 @@ def _read_outputs(
     need(used, "nothing uses its results")
     if not (others := [value for value in used if value.current not in states]):
         return None, "state"
-    outputs = steps.read_collected(loop, others[0], duration.steps)
+    outputs = steps.read_collected(loop, others[0], duration)
     if outputs is None or len(others) > 1:
         raise MissError("it has a result that is neither its cell's output nor a state")
     pads = _read_pads(loop, h, states[h], read_choice(loop, outputs.value))

@@ -1,12 +1,7 @@
-"""How a loop walks over time: what it reads, how long it runs and what it collects.
-
-`TensorArray` and `TensorList` ops spell these differently, and only this module knows how.
-"""
+"""How long a loop runs, and what it collects on the way."""
 
 from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
 
 from opweld.plans.sizes import Dim
 from opweld.tf.graph.loops import Carried, Loop
@@ -14,24 +9,7 @@ from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.graph.patterns import ANY, OneOf, Var, match, maybe, op, search, variables
 from opweld.tf.graph.rewriting import MissError, need
 from opweld.tf.graph.shape_rules import integers
-
-_ELEMENTS = dict.fromkeys(("dtype", "element_dtype", "element_shape"), ANY)
-_SETTINGS = ("dynamic_size", "clear_after_read", "identical_element_shapes", "tensor_array_name")
-_array = partial(op.TensorArrayV3, **_ELEMENTS, **dict.fromkeys(_SETTINGS, ANY))
-
-
-@dataclass(frozen=True)
-class Read:
-    """A tensor outside the loop, of which each iteration reads the next step."""
-
-    sequence: Tensor
-    axes: str
-    # The size of the axis "f", where there is one and it is fixed.
-    width: int | None
-
-    def size(self, axis: str) -> Dim | None:
-        dims = self.sequence.dims
-        return dims[self.axes.index(axis)] if dims and len(dims) == len(self.axes) else None
+from opweld.tf.passes.recurrent.reads import ELEMENTS, Read, array_of, counts_to
 
 
 @dataclass(frozen=True)
@@ -56,27 +34,8 @@ class Collected:
     may_be_empty: bool
 
 
-def read_step(loop: Loop, tensor: Tensor) -> Read | None:
-    """None if the tensor is no element of a list or an array."""
-    x, (t, indices), array = loop.outer, variables("t indices"), _array(Var())
-    unstacked = OneOf(
-        op.TensorListGetItem(op.TensorListFromTensor(x, ...), t, ..., **_ELEMENTS),
-        op.TensorArrayReadV3(
-            array, t, op.TensorArrayScatterV3(array, indices, x, array[1]), **_ELEMENTS
-        ),
-    )
-    if not (found := loop.match(unstacked, tensor)):
-        return None
-    need(loop.is_counter(found[t]), "it does not read the steps 0, 1, 2 and so on")
-    shape = found[x].shape or (None, *(tensor.shape or (None, None)))
-    width = (tensor.shape or shape)[-1] or shape[-1]
-    read = Read(found[x], "tbf"[: len(shape)], width if len(shape) == 3 else None)
-    whole = indices not in found or _counts_to(found[indices], read.size("t"))
-    need(whole and len(shape) in (2, 3), "what it reads is not a whole batch of sequences")
-    return read
-
-
-def read_duration(loop: Loop, x: Read, lengths: Tensor | None) -> Duration:
+def read_duration(loop: Loop, x: Read, lengths: Tensor | None) -> tuple[Read, Duration]:
+    """Also gives the steps of `x` that the loop takes, which are mostly all."""
     bounds = _bounds(loop, loop.condition)
     longest = None
     if lengths is not None:
@@ -87,12 +46,20 @@ def read_duration(loop: Loop, x: Read, lengths: Tensor | None) -> Duration:
     # Without lengths, `dynamic_rnn` runs to `min(steps, max(1, steps))`.
     idle = op.Maximum(Var(), Var(where=bounds.__contains__))
     bounds = [bound for bound in bounds if not loop.match(idle, bound)]
-    sizes, steps = {_size(bound) for bound in bounds}, x.size("t")
-    if steps is not None and sizes == {steps} and all(bound.value is None for bound in bounds):
-        return Duration(steps, None, longest)
+    sizes = {_size(loop, bound) for bound in bounds}
     fixed = [size for size in sizes if isinstance(size, int) and size > 0]
-    need(fixed and len(fixed) == len(sizes), "it does not run once for each step of its input")
-    return Duration(min(fixed), min(fixed), longest)
+    steps = min(fixed) if fixed and len(fixed) == len(sizes) else None
+    if sizes == {x.size("t")} != {None}:
+        is_fixed = any(bound.value is not None for bound in bounds)
+        return x, Duration(x.size("t") or 0, steps if is_fixed else None, longest)
+    if steps is not None:
+        return x.first(steps), Duration(steps, steps, longest)
+    for entry in loop.entries:
+        for axis, size in enumerate(entry.dims or ()):
+            if sizes == {size}:
+                count = loop.graph.add("GatherV2", loop.graph.add("Shape", entry)[0], axis, 0)
+                return x.first(count[0]), Duration(size, None, longest)
+    raise MissError("it does not run once for each step of its input")
 
 
 def _bounds(loop: Loop, condition: Tensor) -> list[Tensor]:
@@ -112,43 +79,40 @@ def _least_of(loop: Loop, bound: Tensor) -> list[Tensor]:
     return [loop.resolve(bound)]
 
 
-def _size(scalar: Tensor) -> Dim | None:
-    return scalar.items[0] if scalar.rank == 0 and scalar.items else None
+def _size(loop: Loop, scalar: Tensor) -> Dim | None:
+    items = loop.items(scalar)
+    return items[0] if items and scalar.rank in (0, None) else None
 
 
-def _counts_to(indices: Tensor, size: Dim | None) -> bool:
-    if (value := indices.value) is not None:
-        return value.shape == (size,) and np.array_equal(value, np.arange(len(value)))
-    has_size = Var(where=lambda limit: size is not None and limit.items == (size,))
-    its_size = op.TensorArraySizeV3(_array(has_size), ...)
-    return bool(match(op.Range(0, OneOf(its_size, has_size), 1), indices))
-
-
-def read_collected(loop: Loop, carried: Carried, steps: Dim) -> Collected | None:
+def read_collected(loop: Loop, carried: Carried, duration: Duration) -> Collected | None:
     """None if the carried value is no list or array that the loop fills."""
-    size, shape, at, value, indices = variables("size shape at value indices")
-    array, so_far = _array(size), carried.current
-    write = OneOf(
-        op.TensorListSetItem(so_far, at, value), op.TensorArrayWriteV3(array, at, value, so_far)
-    )
-    made = OneOf(op.TensorListReserve(shape, size, **_ELEMENTS), array[1])
+    size, shape, at, value = variables("size shape at value")
+    array, so_far = array_of(size), carried.current
+    item = op.TensorListSetItem(so_far, at, value, resize_if_index_out_of_bounds=ANY)
+    write = OneOf(item, op.TensorArrayWriteV3(array, at, value, so_far))
+    made = OneOf(op.TensorListReserve(shape, size, **ELEMENTS), array[1])
     goals = [(write, carried.next), (made, carried.initial)]
     if not (found := next(search(goals, through=loop.resolve))):
         return None
-    count = _size(found[size])
+    count, steps = _size(loop, found[size]), duration.steps
+    grows = (item, "resize_if_index_out_of_bounds") if item in found else (array, "dynamic_size")
+    if count == 0 and not duration.longest and found[grows[0]].node.attr(grows[1]):
+        count = steps
     only_last = count == 1 and integers(found[at]) == [0]
     each = count == steps and loop.is_counter(found[at])
     need(only_last or each, "it does not write one output for each step")
 
-    stack = OneOf(
-        op.TensorListStack(..., num_elements=lambda n: n in (-1, count), **_ELEMENTS),
-        op.TensorArrayGatherV3(found[made].node[0], indices, ..., **_ELEMENTS),
+    handle = found[made].node[0]
+    every = OneOf(
+        op.Range(0, op.TensorArraySizeV3(handle, ...), 1),
+        Var(where=lambda indices: counts_to(indices, count)),
     )
-    users, stacks = [user for final in carried.finals for user in real_users(final)], []
-    for user in users:
-        taken = match(stack, user[0]) if user.dtypes else None
-        if taken and (indices not in taken or _counts_to(taken[indices], count)):
-            stacks.append(user)
+    stack = OneOf(
+        op.TensorListStack(..., num_elements=lambda n: n in (-1, count), **ELEMENTS),
+        op.TensorArrayGatherV3(handle, every, ..., **ELEMENTS),
+    )
+    users = [user for final in carried.finals for user in real_users(final)]
+    stacks = [user for user in users if user.dtypes and match(stack, user[0])]
     for user in users:
         only_stacked = user in stacks or _only_counts_for(user, stacks)
         need(only_stacked, f"its outputs are taken by {user}, and not just stacked")

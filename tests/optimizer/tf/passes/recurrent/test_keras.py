@@ -10,6 +10,7 @@ from opweld.backend import Source
 from tests.support.graphs import export, floats, placeholder, rewrite, tf1
 from tests.support.recurrent import (
     FEATURES,
+    MASK,
     assert_fused,
     birnn,
     control_flow,
@@ -20,12 +21,9 @@ from tests.support.recurrent import (
     request,
     sequences,
 )
+from tests.support.recurrent import KERAS_REQUEST as REQUEST
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-
-# Full, with holes, padded on the right, padded on the left, and fully masked.
-MASK = np.array([[1] * 5, [1, 0, 0, 1, 0], [1, 1, 0, 0, 0], [0, 0, 0, 1, 1], [0] * 5], bool)
-REQUEST = {"x": floats(5, 5, FEATURES), "mask": MASK, "h": floats(5, 4)}
 
 
 @pytest.fixture(params=["keras", "tf_keras"])
@@ -68,9 +66,9 @@ def test_the_last_outputs_of_a_pair(keras, tmp_path, merge_mode, ops):
 
 
 @pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_a_gru_after_an_lstm_fuses(keras, tmp_path):
+def test_a_gru_after_another_layer_fuses(keras, tmp_path):
     def call(x, mask, _):
-        x = keras.layers.LSTM(3, return_sequences=True)(x, mask=mask)
+        x = keras.layers.SimpleRNN(3, return_sequences=True)(x, mask=mask)
         return keras.layers.GRU(4, go_backwards=True, return_sequences=True)(x, mask=mask)
 
     result = fuse_layers(keras, call, tmp_path, 5)

@@ -13,6 +13,7 @@ from types import ModuleType
 
 from opweld.plans.recurrent import Cell
 from opweld.tf.graph.nodes import Tensor
+from opweld.tf.passes.recurrent.reads import Read
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Reading:
 
     name: str
     cell: Cell
-    x: Tensor
+    inputs: tuple[Tensor, ...]
     states: tuple[Tensor, ...]
+    scores: Read | None = None
 
 
 @cache
