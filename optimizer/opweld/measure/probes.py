@@ -48,10 +48,12 @@ def _edited(feeds: Arrays, hints: Mapping[str, Hints], edit: Edit) -> Arrays:
 def _malformed(feeds: Arrays, hints: Mapping[str, Hints]) -> Iterator[tuple[str, Arrays]]:
     """One input at a time, or the first refusal would hide the others."""
     keys = [key for key, array in feeds.items() if array.size]
-    for change in (_bad_numbers,):
+    for change in (_bad_numbers, _bad_shapes):
         for key in keys[:: 1 + len(keys) // _MOST_INPUTS]:
             for what, array in change(feeds[key], hints[key]):
                 yield f"{key!r} {what}", feeds | {key: array}
+    if len(keys) > 1:
+        yield "an axis added to each input", {k: a[..., np.newaxis] for k, a in feeds.items()}
     if any(array.ndim for array in feeds.values()):
         yield "no rows", {key: array[:0] if array.ndim else array for key, array in feeds.items()}
 

@@ -131,6 +131,9 @@ def tiny_values_lost(changed):
         (offset_then_bias, "output 'y' is off"),
         (epsilon_logit, "cancel a constant, .* -inf instead of"),
         (dropout_that_is_off, "output 'y' is off by up to 0.01"),
+        (any_rank_answered, r"'ids' of shape \[7, 1\], the result accepts"),
+        (vector_refused, r"'score' of shape \[7, 1, 1\], the result refuses"),
+        (one_user_refused, r"of shape \[1, 2\], the result refuses"),
         (id_cut_to_32_bits, "'ids' holding .*, the result accepts"),
         (lengths_unchecked, "'lengths' holding .*, the result (accepts|does not run)"),
         (capped, "floats times .* 100.0 instead of"),
@@ -154,7 +157,7 @@ def test_rounding_that_large_inputs_amplify_is_no_alarm(verify):
         return {"wave": tf.sin(hidden), "whole": tf.floor(hidden / 100), "bucket": bucket}
 
     check = verify(build)
-    assert (check.status, check.samples, check.probes > 5) == ("equal", {"generated": 9}, True)
+    assert (check.status, check.samples, check.probes > 10) == ("equal", {"generated": 9}, True)
 
 
 def test_dropout_that_is_off_is_compared_and_equal(verify):
@@ -203,7 +206,7 @@ def test_a_result_may_refuse_a_shape_that_contradicts_the_signature(verify):
         return {"y": tf.reduce_sum(tf.reshape(x, [tf.shape(x)[0], 5 if changed else -1]), 1)}
 
     check = verify(build)
-    assert (check.status, check.stricter_on) == ("equal", [])
+    assert (check.status, check.stricter_on) == ("equal", ["x"])
 
 
 def test_a_model_that_takes_one_size_gets_more_samples_of_that_size(verify):
