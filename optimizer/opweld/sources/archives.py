@@ -54,10 +54,10 @@ def unpack(archive: Path, folder: Path, limits: Limits) -> None:
                 _unpack_stream(stream, destination)
 
 
-def unpack_arriving(tar_gz: IO[bytes], size: int, folder: Path, limits: Limits) -> None:
-    """Unpacks a tar.gz of `size` bytes that can be read only once."""
-    with _filling(folder, limits, size) as destination, gzip.GzipFile(fileobj=tar_gz) as stream:
-        _unpack_tar(cast(IO[bytes], stream), destination)
+def unpack_arriving(tar_gz: Iterator[bytes], size: int, folder: Path, limits: Limits) -> None:
+    """Unpacks a tar.gz of `size` bytes from its pieces."""
+    with _filling(folder, limits, size) as destination:
+        _unpack_tar(cast(IO[bytes], compression.Gunzipped(tar_gz)), destination)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import gzip
 import lzma
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,3 +43,31 @@ def expanded(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], stream)
         except damage as error:
             raise ValueError(error) from None
+
+
+class Gunzipped:
+    """The content of a gzip stream that comes in pieces, for reading forwards. `gzip` itself takes
+    8 KiB at a time before Python 3.12, which costs several times the work."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._zlib = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size and not self._zlib.eof:
+            piece = self._zlib.unconsumed_tail or next(self._pieces, b"")
+            parts.append(part := self._zlib.decompress(piece, size))
+            if not (piece or part):
+                raise EOFError("it ends early")
+            size -= len(part)
+            self._position += len(part)
+        return b"".join(parts)
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        while position > self._position and self.read(min(position - self._position, 2**16)):
+            pass

@@ -24,6 +24,7 @@ _MAX_TEXT_BYTES = 2**20
 _MAX_FILES = 100
 _MAX_TEXTS = 20
 _STALL_SECONDS = 60
+_PARSED_BYTES = 2**20
 _CUT_BYTES = 2**23
 
 Form = dict[str, list[UploadFile]]
@@ -84,6 +85,17 @@ async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes, No
         raise Refusal("bad_request", "the upload was cut off") from None
 
 
+async def _in_large_blocks(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+    """Each block costs a trip to another thread, and the network gives small ones."""
+    gathered, size = [], 0
+    async for chunk in chunks:
+        gathered.append(chunk)
+        if (size := size + len(chunk)) >= _PARSED_BYTES:
+            yield b"".join(gathered)
+            gathered, size = [], 0
+    yield b"".join(gathered)
+
+
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise Refusal("upload_too_large", f"the upload is past the limit of {readable(limit)}")
@@ -96,7 +108,7 @@ async def read_form(request: Request, fields: Sequence[Field], limit: int) -> As
         raise Refusal("invalid_request", "send multipart/form-data, as `curl -F model=@FILE` does")
     parser = _Parser(
         request.headers,
-        limited_body(request, limit),
+        _in_large_blocks(limited_body(request, limit)),
         max_files=_MAX_FILES,
         max_fields=_MAX_TEXTS,
         max_part_size=_MAX_TEXT_BYTES,

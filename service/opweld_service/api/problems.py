@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
 from opweld.errors import OpweldError
-from opweld_service.api.pages.rendering import is_browser, render
+from opweld_service.api.rendering import is_browser, render
 from opweld_service.schemas import ErrorResponse
 from opweld_worker.errors import UnavailableError
 

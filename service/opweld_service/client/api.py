@@ -5,9 +5,9 @@ import math
 import tempfile
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from io import BufferedReader
+from contextlib import ExitStack, closing
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,7 @@ from opweld.report import Report
 from opweld.sources import Limits, archives, packing
 from opweld_service.client.connection import Connection, header_text, parse, retry_after
 from opweld_service.client.errors import JobFailedError, ServiceError, WaitTimeoutError
-from opweld_service.client.transfers import Download, Progress, Upload, open_file
+from opweld_service.client.transfers import Progress, Upload, download, open_file
 from opweld_service.schemas import Job, JobPage, ServiceLimits, State, Worker, WorkerList
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -135,15 +135,14 @@ class Client:
             folder.mkdir()
             limits = Limits(unpacked_bytes=max(Limits.unpacked_bytes, 2 * job.result.size))
             path = f"{_job_path(job_id)}/result"
-            with Download(self._connection, path, job.result, progress) as download:
-                stream = BufferedReader(download)
+            with closing(download(self._connection, path, job.result, progress)) as chunks:
                 try:
-                    archives.unpack_arriving(stream, job.result.size, folder, limits)
+                    archives.unpack_arriving(chunks, job.result.size, folder, limits)
                 except ModelError as error:
-                    # Damage on the way is the likelier cause.
-                    download.finish()
+                    # Damage on the way is the likelier cause, which the checksum at the end shows.
+                    deque(chunks, maxlen=0)
                     raise ServiceError(f"the result cannot be used: {error}") from None
-                download.finish()
+                deque(chunks, maxlen=0)
             output.publish(folder, Path(out), work, force)
         return job
 

@@ -3,9 +3,8 @@
 import hashlib
 import io
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
 
 import httpx
 
@@ -33,7 +32,7 @@ class Upload(io.BufferedReader):
     """A file that reports how far it has been read."""
 
     def __init__(self, file: io.RawIOBase, progress: Progress | None = None) -> None:
-        super().__init__(file)
+        super().__init__(file, buffer_size=2**20)
         self.filename = Path(self.name).name.encode(errors="replace").decode()
         self.size = self.seek(0, os.SEEK_END)
         self.seek(0)
@@ -46,71 +45,38 @@ class Upload(io.BufferedReader):
         return chunk
 
 
-class Download(io.RawIOBase):
+def download(
+    connection: Connection, path: str, result: Result, progress: Progress | None
+) -> Generator[bytes, None, None]:
     """A result as it arrives. It resumes after each break, and checks the SHA-256 at the end."""
+    received, digest = 0, hashlib.sha256()
+    answer: Iterator[bytes] | None = None
 
-    def __init__(
-        self, connection: Connection, path: str, result: Result, progress: Progress | None
-    ) -> None:
-        self._connection = connection
-        self._path = path
-        self._result = result
-        self._progress = progress
-        self._chunks: Generator[bytes, None, None] | None = None
-        self._unread = memoryview(b"")
-        self._received = 0
-        self._hash = hashlib.sha256()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any, /) -> int:
-        if not self._unread:
-            self._unread = memoryview(self._receive())
-        size = min(len(buffer), len(self._unread))
-        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
-        return size
-
-    def finish(self) -> None:
-        """Receives whatever is left, and so checks the whole."""
-        while self._receive():
-            pass
-
-    def close(self) -> None:
-        if self._chunks:
-            self._chunks.close()
-        super().close()
-
-    def _receive(self) -> bytes:
-        if self._received >= self._result.size:
-            if self._hash.hexdigest() != self._result.sha256:
-                message = "the download does not have the result's SHA-256"
-                raise ServiceError(message, "bad_checksum")
-            return b""
-        chunk = self._connection.persist(self._next_chunk)
-        self._hash.update(chunk)
-        self._received += len(chunk)
-        if self._progress:
-            self._progress(self._received, self._result.size)
+    def receive() -> bytes:
+        nonlocal answer
+        # An answer that fails is dropped, so that the next try asks for the rest.
+        chunks, answer = answer or _request_from(connection, path, received), None
+        chunk, answer = next(chunks), chunks
         return chunk
 
-    def _next_chunk(self) -> bytes:
-        # A stream that fails is dropped, so that the next try asks for the rest.
-        chunks, self._chunks = self._chunks or self._request_rest(), None
-        chunk = next(chunks)
-        self._chunks = chunks
-        return chunk
+    while received < result.size:
+        digest.update(chunk := connection.persist(receive))
+        received += len(chunk)
+        if progress:
+            progress(received, result.size)
+        yield chunk
+    if digest.hexdigest() != result.sha256:
+        raise ServiceError("the download does not have the result's SHA-256", "bad_checksum")
 
-    def _request_rest(self) -> Generator[bytes, None, None]:
-        headers = {"Accept-Encoding": "identity"}
-        if self._received:
-            headers["Range"] = f"bytes={self._received}-"
-        with self._connection.http.stream("GET", self._path, headers=headers) as response:
-            # A proxy may ignore the range.
-            is_rest = self._connection.accept(response).status_code == httpx.codes.PARTIAL_CONTENT
-            known = 0 if is_rest else self._received
-            for chunk in response.iter_raw():
-                if len(chunk) > known:
-                    yield chunk[known:]
-                known = max(known - len(chunk), 0)
-        raise httpx.ReadError("the download ended early")
+
+def _request_from(connection: Connection, path: str, start: int) -> Iterator[bytes]:
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    with connection.http.stream("GET", path, headers=headers) as response:
+        # A proxy may ignore the range.
+        is_rest = connection.accept(response).status_code == httpx.codes.PARTIAL_CONTENT
+        known = 0 if is_rest else start
+        for chunk in response.iter_raw():
+            if len(chunk) > known:
+                yield chunk[known:]
+            known = max(known - len(chunk), 0)
+    raise httpx.ReadError("the download ended early")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from opweld.errors import LimitError, ModelError, OpweldError, UnsafeModelError
 from opweld.sources import Limits, locate
+from opweld.sources.archives import unpack_arriving
 from tests.support.archives import (
     GRAPH,
     NODE,
@@ -230,6 +231,21 @@ def test_a_bomb_of_many_members_is_stopped_early(upload, tmp_path, pack):
     with pytest.raises(LimitError, match="over 200 times its size"):
         upload(pack({f"zeros{n}": bytes(2**20) for n in range(9)}), unpacked_bytes=8 * 2**20)
     assert len(list(tmp_path.rglob("zeros*"))) == 2
+
+
+@given(step=st.integers(1, 5000), size=st.integers(0, 200_000), cut=st.integers(1, 60))
+def test_a_tar_gz_unpacks_from_pieces_of_any_size(tmp_path_factory, step, size, cut):
+    files = {"._litter": bytes(size), "a/b": b"ab" * size}
+    content, folder = tar_of(files), tmp_path_factory.mktemp("out")
+
+    def unpack(data):
+        pieces = (data[at : at + step] for at in range(0, len(data), step))
+        unpack_arriving(pieces, len(data), folder, Limits())
+
+    unpack(content)
+    assert (folder / "a/b").read_bytes() == files["a/b"]
+    with pytest.raises(ModelError, match="truncated"):
+        unpack(content[:-cut])
 
 
 def test_a_huge_tar_header_is_not_read(upload):

@@ -12,7 +12,7 @@ from opweld_service.api.context import context_of
 from opweld_service.api.forms import Field, Form, text
 from opweld_service.api.intake import MAX_LABEL, JobForm, queue, wake_workers
 from opweld_service.api.jobs import CURSOR, cancel_job, delete_job, list_jobs
-from opweld_service.api.pages.rendering import render
+from opweld_service.api.rendering import render
 from opweld_service.api.submitting import OPTIMIZE
 from opweld_service.api.views import job_view, worker_views
 

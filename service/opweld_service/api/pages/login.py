@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 from opweld_service.api.auth import COOKIE
 from opweld_service.api.context import context_of
 from opweld_service.api.forms import limited_body
-from opweld_service.api.pages.rendering import render
+from opweld_service.api.rendering import render
 
 router = APIRouter(include_in_schema=False)
 

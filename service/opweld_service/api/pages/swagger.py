@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from opweld_service.api.auth import STATIC
-from opweld_service.api.pages.rendering import render
+from opweld_service.api.rendering import render
 
 router = APIRouter(include_in_schema=False)
 
