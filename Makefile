@@ -8,10 +8,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Tests start `opweld` by name.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install system demo serve test test-arm lint examples bench clean
+.PHONY: help install system demo serve test test-arm test-runtimes fuzz wheel lint examples bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z.-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z.-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 install: system $(VENV)/.installed ## Install opweld into .venv, with Redis and a compiler
 
@@ -28,6 +28,18 @@ test: system $(VENV)/.keras2 ## Run the tests. Flags for pytest go in ARGS
 test-arm: build/arm/.unpacked ## Serve an optimized model in aarch64 TensorFlow, under qemu
 	@$(NEED) g++ g++-aarch64-linux-gnu qemu-user
 	OPWELD_CROSS_COMPILE=1 $(BIN)/python -m tests.arm.check build/arm
+
+test-runtimes: system $(VENV)/.installed-dev ## Serve a result on TensorFlow 2.15 to 2.22 and old Linux
+	$(BIN)/python -m tests.runtimes.check build/runtimes $(ARGS)
+
+FUZZ_SECONDS ?= 600
+fuzz: system $(VENV)/.installed-dev ## Feed the kernels damaged plans and inputs, for FUZZ_SECONDS
+	$(BIN)/python -m tests.support.fuzzing $(FUZZ_SECONDS) $(ARGS)
+
+CROSS_COMPILER := g++-$(if $(filter aarch64,$(shell uname -m)),x86-64,aarch64)-linux-gnu
+wheel: $(VENV)/.installed-dev ## Build a wheel that needs no compiler into dist
+	@$(NEED) g++ $(CROSS_COMPILER)
+	$(BIN)/python scripts/wheel.py dist
 
 lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -109,7 +109,7 @@ int main(int count, char** arguments) {
   };
   std::vector<std::thread> clients;
   for (int i = 4; i < count; ++i) {
-    const auto version = std::make_shared<const Version>(arguments, arguments[i]);
+    const std::shared_ptr<const Version> version(new Version(arguments, arguments[i]));
     std::atomic_store(&current, version);
     while (clients.size() < 4) clients.emplace_back(client);
     while (version->served < 200) std::this_thread::sleep_for(std::chrono::milliseconds(1));

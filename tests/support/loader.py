@@ -56,7 +56,9 @@ def run_loader(command, versions, preload=None):
     meta = SavedModel.FromString((versions[0] / "saved_model.pb").read_bytes()).meta_graphs[0]
     signature = meta.signature_def["serving_default"]
     names = signature.inputs["x"].name, signature.outputs["y"].name
-    environment = {**os.environ, **({"LD_PRELOAD": str(preload)} if preload else {})}
+    # Binding at once shows a missing symbol even where no request would call it.
+    preloading = {"LD_PRELOAD": str(preload), "LD_BIND_NOW": "1"} if preload else {}
+    environment = os.environ | preloading
     arguments = [*command, *names, b",".join(TEXTS), *versions]
     done = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=200)
     if done.returncode:
