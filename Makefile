@@ -39,7 +39,7 @@ fuzz: system $(VENV)/.installed-dev ## Feed the kernels damaged plans and inputs
 CROSS_COMPILER := g++-$(if $(filter aarch64,$(shell uname -m)),x86-64,aarch64)-linux-gnu
 wheel: $(VENV)/.installed-dev ## Build a wheel that needs no compiler into dist
 	@$(NEED) g++ $(CROSS_COMPILER)
-	$(BIN)/python scripts/wheel.py dist
+	$(BIN)/python scripts/build_wheel.py dist
 
 lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -19,7 +19,7 @@ for library in typing.get_args(Library):
 
 @pytest.mark.skipif(not all(map(find_compiler, PATHS)), reason="needs a cross compiler")
 def test_it_gives_every_library_for_both_machines_without_a_compiler(tmp_path):
-    command = [sys.executable, REPOSITORY / "scripts/wheel.py", tmp_path / "dist"]
+    command = [sys.executable, REPOSITORY / "scripts/build_wheel.py", tmp_path / "dist"]
     with zipfile.ZipFile(Path(subprocess.check_output(command, text=True).strip())) as wheel:
         wheel.extractall(tmp_path / "site")
     bare = {"PATH": "", "PYTHONPATH": "site", "OPWELD_CACHE_DIR": "cache"}

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 import opweld
-from tests.runtimes.trial import Trial
+from tests.runtimes.trial import optimized
 from tests.support.loader import TENSORFLOW, TEXTS, build_loader, export_ranker, run_loader
 from tests.support.serving import serve_in_cpp
 
@@ -76,7 +76,7 @@ class Checks:
 
     @cached_property
     def trial(self):
-        return Trial(self.work, ["native"])
+        return optimized(self.work, ["native"])
 
     def in_python(self, release):
         return self.trial.run([tensorflow_of(release, self.folder)[0]])

@@ -3,6 +3,7 @@
 import os
 import pickle
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,25 +50,28 @@ def draw_request(rows):
     return request(row_lengths, 12, city=words, item=words[::-1], scores=floats(rows, 21))
 
 
+def optimized(work, targets):
+    source, used = export(recommender, work), set()
+    for target in targets:
+        opweld.optimize(source.path, work / target, opweld.Config(target=target, benchmark=False))
+        graph = (work / target / "model/saved_model.pb").read_bytes()
+        used |= {n.op for n in SavedModel.FromString(graph).meta_graphs[0].graph_def.node}
+    missing = {"VarHandleOp", *definitions_in(build("ops"))} - used
+    assert not missing, f"the model does not need {sorted(missing)}; extend it"
+    return Trial(source, work, targets)
+
+
 class Trial:
-    def __init__(self, work, targets):
+    """`targets` name the folders of `work` that hold results of `source`."""
+
+    def __init__(self, source, work, targets):
         self.work, self.targets = work, targets
-        source = export(recommender, work)
-        used = set()
-        for target in targets:
-            config = opweld.Config(target=target, benchmark=False)
-            opweld.optimize(source.path, work / target, config)
-            graph = (work / target / "model/saved_model.pb").read_bytes()
-            used |= {n.op for n in SavedModel.FromString(graph).meta_graphs[0].graph_def.node}
-        missing = definitions_in(build("ops")).keys() - used
-        assert not missing, f"the model does not need {sorted(missing)}; extend it"
-        assert "VarHandleOp" in used
         requests = [draw_request(rows) for rows in (1, 7, 64)]
         (work / "requests.pickle").write_bytes(pickle.dumps(requests))
         original = backend.serve(source, opweld.Config())
         self.wanted = [original.run("serving_default", feeds) for feeds in requests]
 
-    def run(self, python, **variables):
+    def run(self, python=(sys.executable,), **variables):
         """Returns the name of the runtime that gave the original's outputs, copying no table."""
         script = [*python, Path(__file__).with_name("serve.py"), self.work, *self.targets]
         environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", **variables}

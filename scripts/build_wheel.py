@@ -1,4 +1,4 @@
-"""wheel.py FOLDER: builds a wheel that also holds every library, compiled for each machine."""
+"""build_wheel.py FOLDER: builds a wheel that also holds the compiled libraries of each machine."""
 
 import sys
 import tomllib
