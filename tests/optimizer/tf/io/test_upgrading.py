@@ -19,7 +19,7 @@ PASSES = [name for name, entry in CATALOGUE.items() if entry.default and name !=
 _FIRST_RELEASE = """
 import pathlib, sys, opweld
 from opweld.recipes import Selection
-from opweld.tf.recipes import extract_pattern, read_pattern, write_recipe
+from opweld.pipeline.blocks import extract_pattern, read_pattern, write_recipe
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 source, work = map(pathlib.Path, sys.argv[1:3])
@@ -88,5 +88,5 @@ def test_a_recipe_that_names_the_old_dense_op(tmp_path):
     result = apply(source, recipe(*steps))
     assert (result.replaced, result.ops["MatMul"]) == (1, 0)
     result.assert_same({"x": floats(5, 4)})
-    with pytest.raises(RecipeError, match="OpweldDense.* is damaged"):
+    with pytest.raises(RecipeError, match=r"OpweldDense.* is damaged"):
         recipe(*steps, "no_such_step 3")
