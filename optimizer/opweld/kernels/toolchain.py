@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -51,6 +52,8 @@ PATHS: dict[str, dict[str, tuple[str, ...]]] = {
 # Names a second cache, which is only read. A confined job gets its worker's this way.
 SHARED_KERNELS = "OPWELD_SHARED_KERNELS"
 
+_PRELUDE = SOURCES / "core/standard.h"
+_WORTH_PRECOMPILING = 5
 _INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 
 
@@ -64,6 +67,10 @@ class Unit:
     # Third-party headers, which are no part of the key.
     include: Path | None = None
 
+    @property
+    def is_vector(self) -> bool:
+        return self.source.name.endswith(".simd.cc")
+
     def key(self) -> str:
         texts = (path.read_bytes() for path in included_files(self.source))
         return digest([self.machine, *self.flags, *texts])
@@ -71,6 +78,10 @@ class Unit:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("OPWELD_CACHE_DIR") or platformdirs.user_cache_dir("opweld"))
+
+
+def _cache_path(name: str) -> Path:
+    return cache_folder() / "kernels" / name
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -124,7 +135,7 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
     """The cache's file `name`. If it is missing, one process calls `make` while others wait."""
     if ready := prebuilt(name):
         return ready
-    path = cache_folder() / "kernels" / name
+    path = _cache_path(name)
     if path.exists():
         return path
     try:
@@ -163,14 +174,38 @@ def units_of(sources: Iterable[Path], machine: str, flags: Sequence[str] = ()) -
 
 
 def compile_units(units: Sequence[Unit]) -> list[Path]:
-    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-        return list(pool.map(_compile, units))
+    """The units are for one machine, and those that are not vector code have the same flags."""
+    plain = [unit for unit in units if not unit.is_vector]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool,
+    ):
+        prelude = Path(shutil.copy(_PRELUDE, folder))
+        # The vector code, which has flags of its own, keeps the other cores busy meanwhile.
+        ready = pool.submit(_precompile, prelude, plain)
+        objects = {unit: pool.submit(_compile, unit, []) for unit in units if unit.is_vector}
+        ready.result()
+        objects |= {unit: pool.submit(_compile, unit, ["-include", prelude]) for unit in plain}
+        return [objects[unit].result() for unit in units]
 
 
-def _compile(unit: Unit) -> Path:
-    headers = [f"-I{SOURCES}", *([f"-isystem{unit.include}"] if unit.include else [])]
+def _precompile(header: Path, units: Sequence[Unit]) -> None:
+    """The result suits only this compiler, so it is not cached."""
+    names = map(_object_name, units)
+    missing = [n for n in names if not prebuilt(n) and not _cache_path(n).exists()]
+    if len(missing) >= _WORTH_PRECOMPILING:
+        arguments = [*units[0].flags, "-x", "c++-header", str(header), "-o", f"{header}.gch"]
+        run_compiler(units[0].machine, arguments)
+
+
+def _object_name(unit: Unit) -> str:
+    return f"objects/{unit.source.stem}-{unit.key()}.o"
+
+
+def _compile(unit: Unit, prelude: Sequence[str | Path]) -> Path:
+    headers = [*prelude, f"-I{SOURCES}", *([f"-isystem{unit.include}"] if unit.include else [])]
     return cached(
-        f"objects/{unit.source.stem}-{unit.key()}.o",
+        _object_name(unit),
         lambda out: run_compiler(
             unit.machine, [*unit.flags, *headers, "-c", unit.source, "-o", out]
         ),
