@@ -15,12 +15,12 @@ import psutil
 from benchmarks.speed.cases import model_in
 from opweld import Config
 from opweld.catalogue import CATALOGUE
-from opweld.kernels.libraries import load_for
 from opweld.measure.requests import decode_bodies, read_bodies
 from opweld.measure.timing import Race, alternate
 from opweld.measure.workload import batch_axes, resize, typical_request
 from opweld.pipeline.plan import make_plan
 from opweld.tf import backend
+from opweld.tf.graph import opdefs
 from opweld.tf.io.loading import read_export
 from opweld.tf.io.signatures import read_signatures
 
@@ -55,7 +55,8 @@ def speedup(case: Path, result: str) -> float:
 def passes(case: Path, target: str) -> float:
     """The processor seconds of the default passes."""
     config = Config.model_validate({"target": target})
-    load_for(["OpweldColumns2", "KPSoftmax"])
+    for op in ("OpweldSoftmax", "KPSoftmax"):
+        opdefs.definition(op)
     with tempfile.TemporaryDirectory() as scratch:
         model = backend.load(model_in(case), config, Path(scratch))
         start = time.process_time()

@@ -13,8 +13,11 @@ import subprocess
 import sys
 
 from opweld import plans
+from opweld.kernels.build import build
 from opweld.plans.encoding import VERSION, Plan, classes_of
 from tests.support import first_release
+from tests.support.fuzzing import places_in
+from tests.support.plan_runner import FAMILIES, samples_of
 from tests.support.shared import REPOSITORY
 
 FOLDER = REPOSITORY / "tests/optimizer/kernels/contracts"
@@ -61,7 +64,15 @@ def schema_of(kind):
         else:
             members = list(found.__members__)
         lines += [name, *(f"  {member}" for member in sorted(members))]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, "Names in the samples", *_names_in_samples(kind)]) + "\n"
+
+
+def _names_in_samples(kind):
+    """A step or a cell that a field names as text is part of the contract too."""
+    samples = (sample for family in FAMILIES for sample in samples_of(family))
+    places = (at for s in samples if isinstance(s.plan, kind) for at in places_in(s.plan))
+    named = ((path[-1], value) for path, value in places if path[-1] in ("op", "kind", "dtype"))
+    return sorted({f"  {field}: {value}" for field, value in named if isinstance(value, str)})
 
 
 def _spelled(hint):
@@ -72,8 +83,6 @@ def _spelled(hint):
 
 
 def contracts():
-    from opweld.kernels.build import build
-
     kinds = plan_classes()
     return {
         op: definition + (schema_of(kinds[op]) if op in kinds else "")

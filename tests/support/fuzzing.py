@@ -23,7 +23,7 @@ _EDGES += [2**63 - 1]
 
 def damaged_cases(samples, count, seed):
     rng = random.Random(seed)
-    places = [list(_places(sample.plan)) for sample in samples]
+    places = [list(places_in(sample.plan)) for sample in samples]
     spares = {}
     for path, value in (place for found in places for place in found):
         spares.setdefault(_role(path), []).append(value)
@@ -56,10 +56,11 @@ def _members(value):
     return value if isinstance(value, dict) else {}
 
 
-def _places(value, path=()):
+def places_in(value, path=()):
+    """Each path into a plan, with the value there."""
     for key, member in _members(value).items():
         yield (*path, key), member
-        yield from _places(member, (*path, key))
+        yield from places_in(member, (*path, key))
 
 
 def _role(path):

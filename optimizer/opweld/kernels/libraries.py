@@ -1,6 +1,5 @@
-"""Gives a graph's native ops their libraries: in this process, and beside a saved model."""
+"""Says which libraries a graph's ops need, and puts them beside a saved model."""
 
-import functools
 import os
 import platform
 import shutil
@@ -35,12 +34,6 @@ def machines() -> list[str]:
     return [here, *(other for other in others if find_compiler(other) or came_built(other))]
 
 
-def load_for(op_names: Iterable[str]) -> None:
-    """Builds the libraries that these ops need, and loads them into this process."""
-    for library in libraries_for(op_names):
-        _load(library)
-
-
 def install_for(op_names: Iterable[str], folder: Path) -> None:
     """Copies the libraries that these ops need to `folder/lib/<machine>/`."""
     for library in libraries_for(op_names):
@@ -53,10 +46,3 @@ def install(library: Library, folder: Path, subfolder: str = "lib") -> None:
         destination = folder / subfolder / machine
         destination.mkdir(parents=True, exist_ok=True)
         shutil.copy(built, destination)
-
-
-@functools.cache
-def _load(library: Library) -> None:
-    import tensorflow as tf
-
-    tf.load_op_library(str(build(library)))

@@ -30,8 +30,6 @@
   X(TF_OpDefinitionBuilderSetShapeInferenceFunction) \
   X(TF_OpKernelConstruction_Failure) \
   X(TF_OpKernelConstruction_GetAttrBool) \
-  X(TF_OpKernelConstruction_GetAttrFloatList) \
-  X(TF_OpKernelConstruction_GetAttrTensorList) \
   X(TF_OpKernelConstruction_GetAttrInt64) \
   X(TF_OpKernelConstruction_GetAttrInt64List) \
   X(TF_OpKernelConstruction_GetAttrSize) \

@@ -21,27 +21,6 @@ void Status::check() const {
   if (TF_GetCode(handle_) != TF_OK) throw Error{TF_GetCode(handle_), TF_Message(handle_)};
 }
 
-Views::~Views() {
-  for (; kept_; kept_ = kept_->next) TF_DeleteTensor(kept_->tensor);
-}
-
-void Views::keep(TF_Tensor* tensor) { kept_ = new (scratch_.take<Kept>(1)) Kept{tensor, kept_}; }
-
-Tensor Views::of(TF_Tensor* tensor) {
-  keep(tensor);
-  const int rank = TF_NumDims(tensor);
-  int64_t* dims = scratch_.take<int64_t>(rank);
-  for (int axis = 0; axis < rank; ++axis) dims[axis] = TF_Dim(tensor, axis);
-  const Tensor given(type_of(TF_TensorType(tensor)), TF_TensorData(tensor), dims, rank);
-  if (given.type() != Type::text) return given;
-  const auto* texts = static_cast<const TF_TString*>(given.bytes());
-  auto* words = scratch_.take<std::string_view>(given.size());
-  for (int64_t i = 0; i < given.size(); ++i) {
-    words[i] = {TF_TString_GetDataPointer(texts + i), TF_TString_GetSize(texts + i)};
-  }
-  return Tensor(Type::text, words, dims, rank);
-}
-
 template <class T, class Getter>
 T Attrs::scalar(const char* name, Getter get) const {
   T value{};
@@ -85,22 +64,10 @@ std::vector<int64_t> Attrs::integers(const char* name) const {
   return list<int64_t>(name, TF_OpKernelConstruction_GetAttrInt64List);
 }
 
-std::vector<float> Attrs::reals(const char* name) const {
-  return list<float>(name, TF_OpKernelConstruction_GetAttrFloatList);
-}
-
 std::vector<Type> Attrs::types(const char* name) const {
   std::vector<Type> values;
   for (TF_DataType type : list<TF_DataType>(name, TF_OpKernelConstruction_GetAttrTypeList)) {
     values.push_back(type_of(type));
-  }
-  return values;
-}
-
-std::vector<Tensor> Attrs::tensors(const char* name) const {
-  std::vector<Tensor> values;
-  for (TF_Tensor* handle : list<TF_Tensor*>(name, TF_OpKernelConstruction_GetAttrTensorList)) {
-    values.push_back(views_.of(handle));
   }
   return values;
 }
@@ -119,11 +86,32 @@ std::vector<std::string> Attrs::texts(const char* name) const {
   return values;
 }
 
+Context::~Context() {
+  for (; kept_; kept_ = kept_->next) TF_DeleteTensor(kept_->tensor);
+}
+
+void Context::keep(TF_Tensor* tensor) { kept_ = new (scratch.take<Kept>(1)) Kept{tensor, kept_}; }
+
+Tensor Context::view_of(TF_Tensor* tensor) {
+  keep(tensor);
+  const int rank = TF_NumDims(tensor);
+  int64_t* dims = scratch.take<int64_t>(rank);
+  for (int axis = 0; axis < rank; ++axis) dims[axis] = TF_Dim(tensor, axis);
+  const Tensor given(type_of(TF_TensorType(tensor)), TF_TensorData(tensor), dims, rank);
+  if (given.type() != Type::text) return given;
+  const auto* texts = static_cast<const TF_TString*>(given.bytes());
+  auto* words = scratch.take<std::string_view>(given.size());
+  for (int64_t i = 0; i < given.size(); ++i) {
+    words[i] = {TF_TString_GetDataPointer(texts + i), TF_TString_GetSize(texts + i)};
+  }
+  return Tensor(Type::text, words, dims, rank);
+}
+
 Tensor Context::read_input(int index) {
   TF_Tensor* tensor = nullptr;
   TF_GetInput(handle_, index, &tensor, status_);
   status_.check();
-  return views_.of(tensor);
+  return view_of(tensor);
 }
 
 void* Context::allocate_numbers(int index, Type type, const Shape& shape) {
@@ -137,7 +125,7 @@ void* Context::allocate_numbers(int index, Type type, const Shape& shape) {
   TF_Tensor* tensor =
       TF_AllocateOutput(handle_, index, wanted, shape.data(), shape.size(), bytes, status_);
   status_.check();
-  views_.keep(tensor);
+  keep(tensor);
   return TF_TensorData(tensor);
 }
 

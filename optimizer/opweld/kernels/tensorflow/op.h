@@ -37,26 +37,6 @@ class Status {
   TF_Status* handle_;
 };
 
-// Keeps tensors alive for as long as their views are in use.
-class Views {
- public:
-  explicit Views(Scratch& scratch) : scratch_(scratch) {}
-  Views(const Views&) = delete;
-  ~Views();
-
-  void keep(TF_Tensor* tensor);
-  // Keeps it too.
-  Tensor of(TF_Tensor* tensor);
-
- private:
-  struct Kept {
-    TF_Tensor* tensor;
-    Kept* next;
-  };
-  Scratch& scratch_;
-  Kept* kept_ = nullptr;
-};
-
 // A node's attributes, while its kernel is constructed.
 class Attrs {
  public:
@@ -66,10 +46,8 @@ class Attrs {
   bool flag(const char* name) const;
   std::string text(const char* name) const;
   std::vector<int64_t> integers(const char* name) const;
-  std::vector<float> reals(const char* name) const;
   std::vector<Type> types(const char* name) const;
   std::vector<std::string> texts(const char* name) const;
-  std::vector<Tensor> tensors(const char* name) const;
 
  private:
   template <class T, class Getter>
@@ -81,8 +59,6 @@ class Attrs {
 
   TF_OpKernelConstruction* handle_;
   Status status_;
-  Scratch scratch_;
-  mutable Views views_{scratch_};
 };
 
 // Inputs and outputs are numbered with their lists flattened.
@@ -93,6 +69,7 @@ class Context final : public Call {
       : Call(TF_NumInputs(handle), TF_NumOutputs(handle)),
         handle_(handle),
         allowed_threads_(allowed_threads) {}
+  ~Context();
 
   // An input that is either a tensor or the handle of a read-only variable. Neither is copied.
   // Only the Kunpeng library has this, since its ops' definitions are not ours to choose.
@@ -104,10 +81,19 @@ class Context final : public Call {
   void copy_texts(int index, const Shape& shape, const std::string_view* texts) override;
   Threads lend_threads(int wanted) override;
 
+  // These keep the tensor alive until the call ends.
+  void keep(TF_Tensor* tensor);
+  Tensor view_of(TF_Tensor* tensor);
+
+  struct Kept {
+    TF_Tensor* tensor;
+    Kept* next;
+  };
+
   TF_OpKernelContext* handle_;
   std::atomic<int>& allowed_threads_;
   Status status_;
-  Views views_{scratch};
+  Kept* kept_ = nullptr;
 };
 
 // The C API hides integer attributes from shape functions, so most ops leave their shapes unknown
@@ -118,7 +104,7 @@ void shape_of_first_input(TF_ShapeInferenceContext* context, TF_Status* status);
 // Inputs, outputs and attributes are written as for REGISTER_OP.
 struct OpDefinition {
   const char* name;
-  const char *inputs[4], *outputs[4], *attrs[16];
+  const char *inputs[4], *outputs[4], *attrs[4];
   ShapeFunction shapes = TF_ShapeInferenceContextSetUnknownShape;
 };
 

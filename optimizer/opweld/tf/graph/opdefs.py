@@ -9,7 +9,8 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.framework import op_def_library, op_def_registry
 
 from opweld.errors import ModelError
-from opweld.kernels.libraries import load_for
+from opweld.kernels.build import build
+from opweld.kernels.libraries import libraries_for
 from opweld.tf.graph.retired import RETIRED
 
 Attrs = Mapping[str, Any]  # Name -> AttrValue. Values are shared between copies: never mutate one.
@@ -19,7 +20,8 @@ Attrs = Mapping[str, Any]  # Name -> AttrValue. Values are shared between copies
 def definition(op: str) -> Any:
     """The `OpDef` of `op`. Our own kernels are built and loaded on first mention."""
     if op_def_registry.get(op) is None:
-        load_for([op])
+        for library in libraries_for([op]):
+            tf.load_op_library(str(build(library)))
     if (op_def := op_def_registry.get(op) or RETIRED.get(op)) is None:
         raise ModelError(
             f"the original does not run: TensorFlow {tf.__version__} has no op named {op!r}"

@@ -12,6 +12,7 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from opweld.backend import Source
+from opweld.sources.folders import root_files
 from opweld.sources.limits import graph_too_large
 from opweld.tf.graph.checkpoint import CheckpointWriter, Stored
 from opweld.tf.graph.graph import Graph
@@ -21,11 +22,6 @@ from opweld.tf.io.in_place import read_in_place
 from opweld.tf.io.loading import Export
 
 _LARGEST_MESSAGE_BYTES = 2**31 - 1
-# These describe the original's graph, its Python objects, or an earlier run of ours.
-_OUTDATED = {"saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "keras_metadata.pb"}
-_OUTDATED |= {"report.json", "report.html"}
-# A larger file in the root is no setting, but something like another copy of the model.
-_LARGEST_ROOT_FILE_BYTES = 16 << 20
 
 
 def save(graph: Graph, export: Export, checkpoints: CheckpointWriter, folder: Path) -> Source:
@@ -51,7 +47,7 @@ def save(graph: Graph, export: Export, checkpoints: CheckpointWriter, folder: Pa
     (folder / "saved_model.pb").write_bytes(_serialized(saved))
     for name in ("assets", "assets.extra"):
         _copy_files(export.folder / name, folder / name)
-    for file in filter(_is_setting, export.folder.iterdir()):
+    for file in root_files(export.folder):
         shutil.copyfile(file, folder / file.name)
     return Source("saved_model", folder)
 
@@ -74,14 +70,6 @@ def _seal(digest: str) -> Stored:
         f" Some weights are part of the graph, so optimize the retrained export instead. {digest}]"
     )
     return Stored(key.encode(), b"", tf.bool, lambda: True)
-
-
-def _is_setting(file: Path) -> bool:
-    """Whether a server may read this file of the model's root, as it does batching_params.pbtxt."""
-    if file.name in _OUTDATED or file.name.startswith(".") or not file.is_file():
-        return False
-    inside = file.resolve().is_relative_to(file.parent.resolve())
-    return inside and file.stat().st_size <= _LARGEST_ROOT_FILE_BYTES
 
 
 def _describe(meta: Any, export: Export) -> None:

@@ -1,6 +1,5 @@
 """What the first release made, with its ops, under today's code."""
 
-
 import pytest
 import tensorflow as tf
 
@@ -11,9 +10,11 @@ from opweld.tf.graph.retired import RETIRED
 from tests.runtimes import trial
 from tests.support import first_release
 from tests.support.blocks import Block, apply
-from tests.support.graphs import export, floats, placeholder, rewrite
+from tests.support.graphs import export, floats, placeholder, rewrite, tf1
 
-PASSES = [name for name, entry in CATALOGUE.items() if entry.default and name != "recipes"]
+PASSES = [name for name, entry in CATALOGUE.items() if entry.default and entry.tensorflow]
+# The first release could not write the tensors among `OpweldGru`'s attributes into a recipe.
+IN_RECIPES = ["OpweldColumns", "OpweldDense"]
 
 # Optimizes, then writes for each op a recipe that replaces one of its nodes with the same.
 _FIRST_RELEASE = """
@@ -42,7 +43,7 @@ def results(tmp_path_factory):
     """A folder with one model's result from the first release, `old`, and from today's, `new`."""
     work = tmp_path_factory.mktemp("results")
     source = export(trial.recommender, work)
-    first_release.run("-c", _FIRST_RELEASE, source.path, work, *RETIRED)
+    first_release.run("-c", _FIRST_RELEASE, source.path, work, *IN_RECIPES)
     rewrite(source, *PASSES).model.save(work / "new")
     return source, work
 
@@ -64,7 +65,7 @@ def test_an_old_result_is_optimized_again(results):
     again.assert_same(*requests)
 
 
-@pytest.mark.parametrize("op", RETIRED)
+@pytest.mark.parametrize("op", IN_RECIPES)
 def test_a_recipe_that_the_first_release_wrote_with_its_ops(results, op):
     _, work = results
     result = apply(Source("saved_model", work / "old/model"), work / f"{op}.yaml")
@@ -74,12 +75,12 @@ def test_a_recipe_that_the_first_release_wrote_with_its_ops(results, op):
 
 def test_a_recipe_that_names_the_old_dense_op(tmp_path):
     def build():
-        return {"y": tf.tanh(placeholder("x", [None, 4]) @ floats(4, 3), "end")}
+        return {"y": tf.tanh(placeholder("x", [None, 4]) @ tf1.get_variable("w", [4, 3]), "end")}
 
     def recipe(*steps):
         attrs = {"steps": list(steps), "shape": [3], "batch_rank": 1}
         types = {"Tinputs": ["float32"], "Tweights": ["float32"]}
-        inputs = ["input_0", "input_1"]
+        inputs = list(block.inputs)
         return block.recipe(op={"op": "OpweldDense", "inputs": inputs, "attrs": attrs | types})
 
     source = export(build, tmp_path)

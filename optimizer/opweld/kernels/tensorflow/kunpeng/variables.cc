@@ -32,7 +32,7 @@ Tensor Context::weight(int index) {
                                 /*sparse=*/true, copy_variable, &value, status_);
   status_.check();
   if (!value) throw Error{TF_FAILED_PRECONDITION, "a variable is not initialized"};
-  return views_.of(value);
+  return view_of(value);
 }
 
 }  // namespace opweld
