@@ -40,7 +40,9 @@ def sampler(model: Model) -> GraphSampler:
 
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> SessionRuntime:
     load_libraries(op_libraries)
-    return SessionRuntime(_read(source, config), session_config(config.threads))
+    export = _read(source, config)
+    upgrade_graph_def(export.meta.graph_def)
+    return SessionRuntime(export, session_config(config.threads))
 
 
 def needed_libraries(op_libraries: Sequence[Path], ops: Collection[str]) -> list[Path]:
@@ -65,7 +67,6 @@ def load_libraries(op_libraries: Sequence[Path]) -> set[str]:
 def _read(source: Source, config: Config) -> Export:
     export = read_export(source, config)
     graph_def = export.meta.graph_def
-    upgrade_graph_def(graph_def)
     functions = graph_def.library.function
     ops = {
         node.op for nodes in (graph_def.node, *(f.node_def for f in functions)) for node in nodes

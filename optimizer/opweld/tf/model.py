@@ -19,6 +19,7 @@ from opweld.tf.io import saving, sealing
 from opweld.tf.io.flatten import flatten
 from opweld.tf.io.loading import Export
 from opweld.tf.io.signatures import read_signatures
+from opweld.tf.io.upgrading import upgrade
 
 
 @dataclass
@@ -99,6 +100,7 @@ class Model:
 
     def save(self, folder: Path) -> Source:
         folder.mkdir(parents=True, exist_ok=True)
+        upgrade(self.graph)
         source = saving.save(self._sealed().graph, self.export, self.checkpoints, folder)
         install_for(self.op_counts(), folder)
         return source

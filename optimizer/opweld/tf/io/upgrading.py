@@ -26,14 +26,16 @@ UPGRADES: dict[str, Callable[[Mapping[str, Any]], Plan]] = {
 
 
 def upgrade(graph: Graph) -> None:
-    for node in [node for node in graph.nodes.values() if node.op in UPGRADES]:
+    """Runs last, so that until then recipes match the ops as they were written."""
+    for node in [n for body in (graph, *graph.functions.values()) for n in body.find(*UPGRADES)]:
         plan = _plan_of(node)
         attrs = {
             "plan": encode(plan),
             "Tinputs": [tensor.dtype for tensor in node.inputs],
             "Toutputs": list(node.dtypes),
         }
-        graph.respell(node, plan.op, {k: opdefs.encode(plan.op, k, v) for k, v in attrs.items()})
+        encoded = {name: opdefs.encode(plan.op, name, value) for name, value in attrs.items()}
+        node.graph.respell(node, plan.op, encoded)
 
 
 def upgrade_graph_def(graph_def: Any) -> None:
@@ -42,8 +44,7 @@ def upgrade_graph_def(graph_def: Any) -> None:
         return
     graph = read_graph(graph_def)
     graph.pinned = list(graph.nodes.values())
-    for body in (graph, *graph.functions.values()):
-        upgrade(body)
+    upgrade(graph)
     read_in_place(graph)
     upgraded = write_graph(graph)
     upgraded.versions.CopyFrom(graph_def.versions)

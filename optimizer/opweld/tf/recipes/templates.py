@@ -67,9 +67,9 @@ def build_template(
     for position, tensor in enumerate(tensors):
         graph.add_result(graph.unused_name(f"opweld/result{position}"), tensor)
     try:
-        upgrade(graph)
+        upgrade(upgraded := graph.copy({}))
         with tf.Graph().as_default():
-            tf.import_graph_def(write_graph(graph), name="")
+            tf.import_graph_def(write_graph(upgraded), name="")
     except ModelError as error:
         raise RecipeError(str(error)) from None
     except (ValueError, tf.errors.OpError) as error:

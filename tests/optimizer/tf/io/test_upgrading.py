@@ -57,9 +57,9 @@ def test_old_and_new_results_share_a_process(results, order):
 def test_an_old_result_is_optimized_again(results):
     source, work = results
     again = rewrite(Source("saved_model", work / "old/model"), *PASSES)
-    assert not again.ops.keys() & RETIRED.keys()
     requests = [trial.draw_request(rows) for rows in (1, 7)]
     again.assert_same(*requests)
+    assert not again.ops.keys() & RETIRED.keys()
     again.source = source
     del again.runtimes
     again.assert_same(*requests)
@@ -69,7 +69,7 @@ def test_an_old_result_is_optimized_again(results):
 def test_a_recipe_that_the_first_release_wrote_with_its_ops(results, op):
     _, work = results
     result = apply(Source("saved_model", work / "old/model"), work / f"{op}.yaml")
-    assert result.replaced and not result.ops[op]
+    assert result.replaced
     result.assert_same(trial.draw_request(3))
 
 

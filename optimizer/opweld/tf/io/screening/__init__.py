@@ -14,6 +14,7 @@ from tensorflow.python.framework import op_def_registry
 
 from opweld.errors import ModelError, UnsafeModelError
 from opweld.sources import Limits
+from opweld.tf.graph.retired import RETIRED
 from opweld.tf.io.screening import ops
 from opweld.tf.io.screening.origins import Origin, Origins
 from opweld.tf.io.screening.reach import Program, Run, Site, explore, parse_tensor
@@ -43,7 +44,7 @@ def screen(
     for run in runs:
         for site in run.sites:
             op = site.node.op
-            if (definition := op_def_registry.get(op)) is None:
+            if (definition := op_def_registry.get(op) or RETIRED.get(op)) is None:
                 unknown |= {op} - program.functions.keys()
             elif op in ops.CHECKPOINT_READERS:
                 _check_file(run, site, origins.of_value(run, site, 0), _CHECKPOINT)
