@@ -61,9 +61,36 @@ struct Declared {
   KernelType from_plan;
 };
 
+// The shape that the model declares for an input. A negative size stands for any.
+struct InputShape {
+  int64_t input;
+  Shape sizes;
+
+  void check(Call& call) const {
+    const Tensor given = call.input(input);
+    bool fits = given.rank() == int64_t(sizes.size());
+    for (int axis = 0; fits && axis < given.rank(); ++axis) {
+      fits = sizes[axis] < 0 || sizes[axis] == given.dims()[axis];
+    }
+    if (!fits) fail("an input has shape ", given.shape(), ", but the model declares ", sizes);
+  }
+};
+
+// Each is an input's number, its rank and its sizes, since the C API reads no list of shapes.
+std::vector<InputShape> read_input_shapes(const std::vector<int64_t>& numbers) {
+  std::vector<InputShape> shapes;
+  for (auto at = numbers.begin(); at != numbers.end(); at += 2 + at[1]) {
+    const int64_t left = numbers.end() - at - 2;
+    require(left >= 0 && at[1] >= 0 && at[1] <= left, "input_shapes ends too early");
+    shapes.push_back({at[0], Shape(at + 2, at + 2 + at[1])});
+  }
+  return shapes;
+}
+
 struct Node {
   ~Node() { delete kernel; }
 
+  std::vector<InputShape> input_shapes;
   const Kernel* kernel;
   std::atomic<int> allowed_threads{0};
 };
@@ -79,8 +106,9 @@ Node* create(const Declared& factory, TF_OpKernelConstruction* construction) try
   runtime_uses_onednn = tensorflow::IsMKLEnabled && tensorflow::IsMKLEnabled();
 #endif
   const Attrs attrs(construction);
-  return new Node{factory.from_attrs ? factory.from_attrs(attrs)
-                                     : factory.from_plan.load(attrs.text("plan"))};
+  if (factory.from_attrs) return new Node{{}, factory.from_attrs(attrs)};
+  return new Node{read_input_shapes(attrs.integers("input_shapes")),
+                  factory.from_plan.load(attrs.text("plan"))};
 } catch (...) {
   Status status;
   describe_exception(status);
@@ -97,9 +125,11 @@ auto creator(int position, std::integer_sequence<int, positions...>) {
   return kCreators[position];
 }
 
-void compute(void* node, TF_OpKernelContext* handle) try {
-  Context context(handle, static_cast<Node*>(node)->allowed_threads);
-  static_cast<Node*>(node)->kernel->run(context);
+void compute(void* created, TF_OpKernelContext* handle) try {
+  Node& node = *static_cast<Node*>(created);
+  Context context(handle, node.allowed_threads);
+  for (const InputShape& shape : node.input_shapes) shape.check(context);
+  node.kernel->run(context);
 } catch (...) {
   Status status;
   describe_exception(status);
@@ -150,7 +180,8 @@ void offer(KernelType type) {
   const OpDefinition op{type.op,
                         {"inputs: Tinputs"},
                         {"outputs: Toutputs"},
-                        {"Tinputs: list(type) >= 1", "Toutputs: list(type) >= 1", "plan: string"}};
+                        {"Tinputs: list(type) >= 1", "Toutputs: list(type) >= 1", "plan: string",
+                         "input_shapes: list(int) = []"}};
   declare({op, nullptr, type});
 }
 

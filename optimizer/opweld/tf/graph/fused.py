@@ -7,6 +7,7 @@ from typing import TypeVar
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
+from opweld.kernels.libraries import is_own_op
 from opweld.plans.encoding import Plan, decode, encode
 from opweld.plans.sizes import Dim
 from opweld.tf.graph import opdefs
@@ -50,6 +51,18 @@ def add_plan(
 
 def plan_of(node: Node, kind: type[_P]) -> _P:
     return decode(node.attr("plan"), kind)
+
+
+def runs_plan(node: Node) -> bool:
+    return is_own_op(node.op) and "plan" in node.attrs
+
+
+def require_shape(node: Node, tensor: Tensor) -> None:
+    """Makes a plan's op refuse this input of its own where `EnsureShape` would."""
+    if tensor.shape is not None:
+        sizes = [-1 if size is None else size for size in tensor.shape]
+        entries = [*node.attr("input_shapes"), node.inputs.index(tensor), len(sizes), *sizes]
+        node.attrs = {**node.attrs, "input_shapes": opdefs.encode(node.op, "input_shapes", entries)}
 
 
 def by_value(tensor: Tensor) -> Tensor:

@@ -6,9 +6,8 @@ handle puts the variable in copy-on-read mode for good, and each read then copie
 
 import tensorflow as tf
 
-from opweld.kernels.libraries import is_own_op
 from opweld.tf.graph import opdefs
-from opweld.tf.graph.fused import by_value
+from opweld.tf.graph.fused import by_value, runs_plan
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.io.variables import final_uses
@@ -17,7 +16,7 @@ from opweld.tf.io.variables import final_uses
 def read_in_place(graph: Graph) -> None:
     """Gives plans values instead of handles, and makes their variables' gathers take values too."""
     for body in (graph, *graph.functions.values()):
-        for node in filter(_runs_plan, list(body.nodes.values())):
+        for node in filter(runs_plan, list(body.nodes.values())):
             _take_values(node)
     for variable in graph.find("VarHandleOp"):
         users = [user for user, _ in final_uses(variable[0])]
@@ -27,13 +26,9 @@ def read_in_place(graph: Graph) -> None:
                     _gather_from_value(user)
 
 
-def _runs_plan(node: Node) -> bool:
-    return is_own_op(node.op) and "plan" in node.attrs
-
-
 def _feeds_plan(value: Tensor) -> bool:
     return any(
-        _runs_plan(user) or (user.op == "Identity" and _feeds_plan(user[0])) for user in value.users
+        runs_plan(user) or (user.op == "Identity" and _feeds_plan(user[0])) for user in value.users
     )
 
 

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
-from opweld.kernels.libraries import is_own_op
-from opweld.tf.graph.declared import shape_operands
 from opweld.tf.graph.effects import is_check
+from opweld.tf.graph.fused import require_shape, runs_plan
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.grappler import is_arithmetic, rewritten_by_grappler
 from opweld.tf.graph.nodes import (
@@ -13,7 +14,6 @@ from opweld.tf.graph.nodes import (
     FED,
     PLACEHOLDERS,
     SINK,
-    SIZE_OPS,
     Node,
     Tensor,
     post_order,
@@ -76,20 +76,19 @@ def _can_wait(node: Node) -> bool:
 
 def check_assumed_sizes(graph: Graph) -> None:
     """Refuses requests that break a declared shape which a rewrite relies on."""
-    for node in graph.ordered():
-        if node.name in graph.assumed and node.users and not _reaches_own_op(node):
+    order = graph.ordered()
+    serves = _downstream(order, {s: 1 << at for at, s in enumerate(graph.sinks.values())}, True)
+    for node in order:
+        if node.name not in graph.assumed or not node.users:
+            continue
+        # A fused op checks its input for free, but only for the outputs that need that op.
+        fused = [user for user in node.users if runs_plan(user) and node[0] in user.inputs]
+        if fused and not serves[node] & ~reduce(or_, (serves[user] for user in fused)):
+            for user in fused:
+                require_shape(user, node[0])
+        else:
             checked = graph.add("EnsureShape", node[0], shape=node[0].shape)
             graph.redirect(node[0], checked[0])
-
-
-def _reaches_own_op(source: Node) -> bool:
-    """Our ops check the shapes that they were planned for."""
-
-    def shaped_by(node: Node) -> list[Node]:
-        users = (user for user in node.users if user.op not in SIZE_OPS)
-        return [u for u in users if is_own_op(u.op) or node in shape_operands(u)]
-
-    return any(is_own_op(node.op) for node in post_order([source], shaped_by))
 
 
 def shield_arithmetic(graph: Graph) -> None:
