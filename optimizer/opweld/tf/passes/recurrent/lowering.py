@@ -5,7 +5,7 @@ from dataclasses import replace
 from opweld.plans.recurrent import Operand, Recurrence
 from opweld.tf.graph import fused
 from opweld.tf.graph.loops import Loop, loops_of
-from opweld.tf.graph.nodes import Node, ancestors, post_order
+from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order
 from opweld.tf.graph.patterns import Var, match, op
 from opweld.tf.graph.rewriting import MissError, Replacement, rule
 from opweld.tf.passes.recurrent.recurrence import Layer, read_layers
@@ -49,8 +49,15 @@ def fuse_loops(loop: Loop) -> Replacement:
         for state, new in zip(layer.states, finals, strict=True):
             results |= {final: new for final in state.finals if final.users}
     results |= {stack[0]: x.source for stack in stacks}
-    absorbs = [*loop.nodes, *stacks, *_length_checks(loop, layers[0].plan)]
+    # What waits for another of the loop's results does so through an `Identity`.
+    others = [final for value in loop.carried for final in value.finals if final not in results]
+    pivots = post_order(_identities(others), lambda node: _identities(node.outputs))
+    absorbs = [*loop.nodes, *pivots, *stacks, *_length_checks(loop, layers[0].plan)]
     return Replacement(results, absorbs, added[0], {f"{layers[0].name} loops fused": 1})
+
+
+def _identities(tensors: list[Tensor]) -> list[Node]:
+    return [user for tensor in tensors for user in tensor.users if user.op == "Identity"]
 
 
 def _length_checks(loop: Loop, plan: Recurrence) -> list[Node]:

@@ -118,6 +118,18 @@ def test_a_loop_within_another_loop_fuses(tmp_path):
     result.assert_same(request())
 
 
+def test_a_size_that_was_folded_behind_the_loop_does_not_keep_it(tmp_path):
+    def build():
+        outputs = rnn(Cell(), sequences(shape=(None, 5)), lengths())[0]
+        return {
+            "y": tf.tensordot(outputs, floats(4, 2), 1) * tf.cast(tf.shape(outputs)[2], tf.float32)
+        }
+
+    result = fuse(build, tmp_path)
+    assert_fused(result)
+    result.assert_same(request())
+
+
 def reverse(x, length):
     return tf.reverse_sequence(x, length, seq_axis=1, batch_axis=0)
 
