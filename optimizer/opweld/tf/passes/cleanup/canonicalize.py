@@ -12,10 +12,11 @@ from opweld.passes import FOLDED_BYTES, PassContext
 from opweld.tf.graph.branches import resolve_branches
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.rewriting import rewrite
-from opweld.tf.io.variables import freeze_small_variables
+from opweld.tf.io.variables import freeze_small_variables, mark_read_only
 from opweld.tf.model import Model
 from opweld.tf.passes.cleanup.as_served import follow_grappler
 from opweld.tf.passes.cleanup.controls import simplify_controls
+from opweld.tf.passes.cleanup.dead_state import unobserved_write
 from opweld.tf.passes.cleanup.duplicates import duplicate
 from opweld.tf.passes.cleanup.folding import constant
 from opweld.tf.passes.cleanup.identities import identity
@@ -36,6 +37,8 @@ def as_written(model: Model) -> None:
 
 
 def simplify(model: Model, context: PassContext) -> None:
+    if rewrite(model.graph, context, unobserved_write):
+        mark_read_only(model.graph)
     context.rewrote("variables made constants", freeze_small_variables(model.graph))
     for graph in model.graphs():
         _settle(graph, context)
