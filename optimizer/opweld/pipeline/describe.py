@@ -139,6 +139,7 @@ def _notes(report: Report) -> Iterator[str]:
             f"The result with {' + '.join(trial.families) or 'clean-up'} was {trial.reason}. If "
             "you serve small batches, leave large ones out of `batch_sizes`."
         )
+    yield from (f"In the result, {t.reason}." for t in trials if t.outcome == "chosen" and t.reason)
     for trial in trials if len(trials) > 1 and not deposed else ():
         if trial.outcome == "chosen" and not trial.families:
             result = "the cleaned model" if trial.cleaned else "the model as it was loaded"

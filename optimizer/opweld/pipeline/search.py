@@ -8,15 +8,17 @@ original would not. Only a challenger that wins is verified.
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, cast, runtime_checkable
 
+from opweld.backend import Model
 from opweld.catalogue import CATALOGUE
 from opweld.measure.benchmark import race
 from opweld.measure.runner import RunError
 from opweld.measure.timing import Race, Ratio
 from opweld.measure.verify import MismatchError
 from opweld.measure.workload import Workload
-from opweld.pipeline.candidates import Candidate
+from opweld.pipeline.candidates import Candidate, Rewritten
 from opweld.pipeline.plan import RECIPES, XLA, Steps, families, ordered, without_families
 from opweld.pipeline.workshop import Workshop
 from opweld.report.schema import Search, Trial, batch_label
@@ -30,6 +32,14 @@ NOISE = 1.025
 _OVERRUN = 1.5
 # The least that a result may have of the original's speed under default threads, with a margin.
 _THREADED_FLOOR = 0.965
+# A blend runs a graph that has just passed that test, so it needs no margin.
+_BLENDED_FLOOR = 0.95
+
+
+@runtime_checkable
+class Blendable(Protocol):
+    def blended(self, large: Any, key: str, limit: int) -> Model | None:
+        """This model, but `large` once input `key` has over `limit` elements. None if it cannot."""
 
 
 def losses(speedups: Sequence[Ratio]) -> int:
@@ -94,7 +104,10 @@ class Searcher:
         return self._champion.candidate, self._search
 
     def hold_up(self, workload: Workload, seconds: float) -> tuple[Candidate, Race]:
-        """The champion, or if it loses to the original here, the best simpler one that does not."""
+        """The champion, or if it loses to the original here, the best simpler one that does not.
+
+        Where the format allows, the simpler one takes only the requests of about this size.
+        """
         workshop, champion = self._workshop, self._champion
 
         def against_original(candidate: Candidate) -> Race:
@@ -118,7 +131,13 @@ class Searcher:
                 workshop.verify(candidate)
             except MismatchError:
                 continue
-            self._depose(candidate, f"{factor(first.speedup)} at {batch_label(*workload.samples)}")
+            figure = f"{factor(first.speedup)} at {batch_label(*workload.samples)}"
+            if blend := self._blend(rewritten, workload):
+                if (mixed := against_original(blend)).speedup >= _BLENDED_FLOOR:
+                    self._share(blend, candidate, figure)
+                    return blend, mixed
+                workshop.discard(blend)
+            self._depose(candidate, figure)
             return candidate, result
         return champion.candidate, first
 
@@ -139,6 +158,33 @@ class Searcher:
         yield without_families(champion.steps, families(champion.steps))
         if RECIPES not in champion.steps:
             yield _as_loaded(champion.steps)
+
+    def _blend(self, large: Rewritten, workload: Workload) -> Candidate | None:
+        """The champion, but `large` for requests of over half the workload's size."""
+        [sample] = workload.samples.values()
+        key = max(sample.feeds, key=lambda name: sample.feeds[name].size)
+        if not isinstance(large.model, Blendable) or self._workshop.large:
+            return None
+        small = self._workshop.rewrite(self._champion.candidate.steps)
+        model = cast(Blendable, small.model).blended(large.model, key, sample.feeds[key].size // 2)
+        if model is None:
+            return None
+        try:
+            candidate = self._workshop.save(replace(small, model=model))
+            self._workshop.verify(candidate)
+        except MismatchError:
+            return None
+        return candidate
+
+    def _share(self, blend: Candidate, large: Candidate, figure: str) -> None:
+        dropped = ", ".join(sorted(set(blend.families) - set(large.families))) or "clean-up"
+        self._champion.trial.reason = (
+            f"requests of over half the largest batch size run without {dropped},"
+            f" which was slower than the original under default threads: {figure}"
+        )
+        for candidate in (large, self._champion.candidate):
+            self._workshop.discard(candidate)
+        self._champion.candidate = blend
 
     def _depose(self, successor: Candidate, figure: str) -> None:
         self._champion.trial.outcome = "not_chosen"

@@ -8,6 +8,7 @@ from typing import Self
 from opweld.backend import Signature, Source
 from opweld.kernels.libraries import install_for
 from opweld.passes import Format
+from opweld.tf.graph.blending import blend, is_plain
 from opweld.tf.graph.checkpoint import CheckpointWriter
 from opweld.tf.graph.effects import called_nodes, is_random
 from opweld.tf.graph.graph import Graph
@@ -90,6 +91,13 @@ class Model:
         functions: dict[str, Graph] = {}
         functions.update({name: f.copy(functions) for name, f in self.graph.functions.items()})
         return replace(self, graph=self.graph.copy(functions))
+
+    def blended(self, large: Self, key: str, limit: int) -> Self | None:
+        if len(self.signatures) > 1 or not (is_plain(self.graph) and is_plain(large.graph)):
+            return None
+        [signature], model = self.signatures.values(), self.copy()
+        blend(model.graph, large.graph, signature.inputs[key].name, limit)
+        return model
 
     def prune(self) -> None:
         self.graph.prune()

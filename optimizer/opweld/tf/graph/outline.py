@@ -30,15 +30,13 @@ def outline(inputs: Sequence[Tensor], results: Sequence[Tensor], named: str) -> 
     for position, result in enumerate(copy_nodes(body, twins, results)):
         body.add_result(f"result{position}", result)
 
-    function = _unused_function_name(graph)
-    graph.functions[function] = body
     stateful = any(opdefs.definition(t.op).is_stateful for t in twins if t not in arguments)
     call = graph.add(
         "StatefulPartitionedCall" if stateful else "PartitionedCall",
         arguments,
         named=named,
         Tout=[result.dtype for result in results],
-        f=AttrValue(func=NameAttrList(name=function)),
+        f=add_function(graph, body, "opweld_xla"),
         **{MUST_COMPILE: AttrValue(b=True)},
     )
     return call.outputs
@@ -60,8 +58,10 @@ def copy_nodes(
     return [twins[result] for result in results]
 
 
-def _unused_function_name(graph: Graph) -> str:
+def add_function(graph: Graph, body: Graph, hint: str) -> AttrValue:
+    """Puts `body` in the model's library, and returns the attribute that names it."""
     number = len(graph.functions)
-    while (name := f"opweld_xla_{number}") in graph.functions:
+    while (name := f"{hint}_{number}") in graph.functions:
         number += 1
-    return name
+    graph.functions[name] = body
+    return AttrValue(func=NameAttrList(name=name))
