@@ -85,6 +85,12 @@ _PASSES: tuple[Pass, ...] = (
         family="batch_norm",
     ),
     Pass(
+        "user_once",
+        "Where an ONNX model expands one user to many candidates, compute the user's side once.",
+        onnx="users",
+        family="users",
+    ),
+    Pass(
         "narrow_sequences",
         "Where a model reads one step of each sequence, compute that step alone.",
         onnx="narrowing",
@@ -95,6 +101,7 @@ _PASSES: tuple[Pass, ...] = (
         "fuse_gru",
         "Replace each GRU or LSTM loop, or pair of them, with one op. Only for the native target.",
         tensorflow="recurrent",
+        onnx="recurrent",
         family="gru",
     ),
     # Feature columns
@@ -102,7 +109,8 @@ _PASSES: tuple[Pass, ...] = (
         "fuse_columns",
         "Fuse feature columns, from their inputs to the concatenated or summed result.",
         tensorflow="columns",
-        targets=("native", "portable"),
+        onnx="columns",
+        targets=("native", "portable", "onnxruntime"),
         family="columns",
     ),
     Pass(
@@ -149,7 +157,8 @@ _PASSES: tuple[Pass, ...] = (
         "dense",
         "Fuse dense towers, normalization, element-wise chains, interactions and attention.",
         tensorflow="dense",
-        targets=("native",),
+        onnx="dense",
+        targets=("native", "onnxruntime"),
         family="dense",
         options={
             "max_product": (

@@ -11,7 +11,7 @@ from pydantic import create_model
 
 from opweld.strict import StrictModel
 
-Target = Literal["native", "portable", "kunpeng"]
+Target = Literal["onnxruntime", "native", "portable", "kunpeng"]
 Format = Literal["tensorflow", "onnx"]
 # The largest constant that folding creates, unless the config says otherwise.
 FOLDED_BYTES = 1 << 20

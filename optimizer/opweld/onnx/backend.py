@@ -30,7 +30,7 @@ def load(
         if name != SIGNATURE:
             raise ConfigError(unknown("signature", name, [SIGNATURE]))
     libraries = for_onnx_runtime(op_libraries)
-    model = read_model(source.path, limits or Limits(), libraries)
+    model = OnnxModel(**vars(read_model(source.path, limits or Limits(), libraries)))
     model.notes += [
         f"The {setting} given were ignored: they apply to TensorFlow models only."
         for setting, value in {"tags": config.tags, "outputs": config.outputs}.items()

@@ -3,30 +3,19 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-
-import onnx_ir as ir
 
 from opweld.backend import Signature, Source
 from opweld.kernels.libraries import install
 from opweld.onnx.graph import nodes, purity
-from opweld.onnx.io.map_types import MapTypes
+from opweld.onnx.io.loading import ModelFile
 from opweld.onnx.io.saving import checker_complaint, write_model
 from opweld.onnx.io.signature import SIGNATURE
 from opweld.passes import Format
 
 
-@dataclass
-class OnnxModel:
-    ir_model: ir.Model
-    signature: Signature
-    had_external_data: bool
-    maps: MapTypes
-    notes: list[str]
-    passes_checker: bool
-
+class OnnxModel(ModelFile):
     @property
     def format(self) -> Format:
         return "onnx"

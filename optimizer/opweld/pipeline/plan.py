@@ -29,6 +29,8 @@ class Plan:
 
 
 def make_plan(config: Config, model_format: Format, has_recipes: bool = False) -> Plan:
+    if config.target == "onnxruntime" and model_format != "onnx":
+        raise ConfigError("the onnxruntime target is for ONNX models; for TensorFlow, use native")
     obstacles = {name: _obstacle(entry, config, model_format) for name, entry in CATALOGUE.items()}
     if config.passes is None:
         wanted = {name for name, entry in CATALOGUE.items() if entry.default} - {RECIPES}

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
+from opweld.report.onnx_usage import other_runtimes
 from opweld.report.schema import Report, Usage
 
 _SAVED_MODEL = """\
@@ -35,7 +36,7 @@ _KUNPENG = "# Needs a Kunpeng build of TensorFlow Serving, which has the KP ops.
 def usage(report: Report, op_libraries: Collection[str], flags: Sequence[str]) -> list[Usage]:
     """Python first, and last the way that a server takes. `op_libraries` are the user's own."""
     if report.model.kind == "onnx":
-        return [Usage(title="Python", code=_onnx_runtime(report))]
+        return [Usage(title="Python", code=_onnx_runtime(report)), *other_runtimes(report)]
     ways = [Usage(title="Python", code=_python(report))]
     if report.model.kind == "saved_model":
         ways += _serving(report, op_libraries, flags)

@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,12 @@ import pytest
 from onnx import numpy_helper
 
 import opweld
-from tests.support.onnx_graphs import assert_same, parse, write
+from opweld.config import Config
+from opweld.errors import ConfigError, ModelError
+from opweld.kernels.build import build
+from opweld.pipeline.plan import make_plan
+from tests.support.onnx_bags import Spelling, bag_model
+from tests.support.onnx_graphs import Optimized, assert_same, parse, with_weights, write
 
 COMMAND = """
 import sys
@@ -92,3 +98,53 @@ def test_an_output_of_random_length_blames_no_pass(tmp_path):
     report = opweld.optimize(write(proto, tmp_path / "in"), tmp_path / "out", {"benchmark": False})
     assert report.verification.status == "partial"
     assert "Mul" not in report.ops_after
+
+
+def recommender():
+    """Two bags and a tower."""
+    model = bag_model(Spelling(), Spelling("dynamo"))
+    tower = parse("""g (float[B,4] pooled_0, float[B,4] pooled_1) => (float[B,1] y) {
+        x = Concat<axis = 1>(pooled_0, pooled_1) p = Gemm(x, w) r = Relu(p) y = MatMul(r, v) }""")
+    model.graph.node.extend(tower.graph.node)
+    del model.graph.output[:]
+    model.graph.output.extend(tower.graph.output)
+    return with_weights(model, w=(8, 8), v=(8, 1))
+
+
+@pytest.mark.parametrize("target", ["native", "onnxruntime"])
+def test_a_recommender_is_verified_and_loads_as_the_report_says(tmp_path, target):
+    out, config = tmp_path / "out", {"target": target, "benchmark": False}
+    report = opweld.optimize(write(recommender(), tmp_path / "in"), out, config)
+    assert (report.verification.status, report.warnings) == ("equal", [])
+    assert "Loop" not in report.ops_after
+    assert [way.title for way in report.usage] == ["Python", "C++", "Triton"]
+    subprocess.run([sys.executable, "-c", report.usage[0].code], cwd=out, check=True)
+    if target == "native":
+        assert not report.libraries
+        assert "--target onnxruntime" in " ".join(report.notes)
+    else:
+        assert f"lib/{platform.machine()}/libopweld_onnx.so" in report.libraries
+        assert all("libopweld_onnx.so" in way.code for way in report.usage)
+        again = opweld.optimize(out / "model.onnx", tmp_path / "again", config)
+        assert (again.ops_after, again.libraries) == (report.ops_after, report.libraries)
+
+
+def test_a_users_op_library_is_loaded_and_shipped(tmp_path):
+    # Ours under another domain is as foreign as any, and the other is no library for this runtime.
+    theirs, other = tmp_path / "libtheirs.so", tmp_path / "libtensorflows.so"
+    theirs.write_bytes(build("onnx").read_bytes().replace(b"ai.opweld\0", b"my.domain\0"))
+    other.write_bytes(b"\x7fELF")
+    model = Optimized(recommender(), "fuse_columns", target="onnxruntime").proto
+    for part in (*model.graph.node, *model.opset_import):
+        part.domain = part.domain.replace("ai.opweld", "my.domain")
+    path, config = write(model, tmp_path / "in"), {"benchmark": False}
+    with pytest.raises(ModelError, match="OpweldColumns2"):
+        opweld.optimize(path, tmp_path / "refused", config)
+    report = opweld.optimize(path, tmp_path / "out", config, op_libraries=[other, theirs])
+    assert report.libraries == [f"lib/{platform.machine()}/libtheirs.so"]
+    subprocess.run([sys.executable, "-c", report.usage[0].code], cwd=tmp_path / "out", check=True)
+
+
+def test_the_onnxruntime_target_is_not_for_tensorflow():
+    with pytest.raises(ConfigError, match="for ONNX models"):
+        make_plan(Config(target="onnxruntime"), "tensorflow")

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from opweld.onnx.graph.nodes import standard_op
-from opweld.plans.sizes import Dim, Dims, Symbolic, Symbols, product, quotient, vanishes_with
+from opweld.plans.sizes import (
+    Dim,
+    Dims,
+    Symbolic,
+    Symbols,
+    new_size,
+    product,
+    quotient,
+    vanishes_with,
+)
 
 # Longer integer vectors are data, not shapes.
 MAX_CONTENTS = 64
@@ -16,6 +25,10 @@ INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 BROADCASTING = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or"),
     *("Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+}
+ELEMENTWISE = BROADCASTING | {
+    *("Abs", "Cast", "Elu", "Erf", "Exp", "Gelu", "Identity", "LeakyRelu", "Log", "Neg", "Not"),
+    *("Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Sqrt", "Tanh", "IsNaN"),
 }
 
 
@@ -156,10 +169,15 @@ def _output_dims(node: ir.Node, first: Fact, inputs: Facts, symbols: Sizes) -> D
             return (*_broadcast(left[:-2], right[:-2], symbols), left[-2], right[-1])
         case op if op in BROADCASTING and "axis" not in node.attributes and _all_dims(inputs):
             return functools.reduce(lambda a, b: _broadcast(a, b, symbols), _all_dims(inputs))
+        case "Tile" if target is not None and len(first.dims or ()) == len(target):
+            return tuple(map(product, zip(first.dims or (), target, strict=True)))
         case "ConstantOfShape":
             return first.contents
         case "Slice" if first.dims is not None and (spans := slice_spans(node, inputs)):
             return _sliced(first.dims, spans, symbols)
+        case "Slice" if first.dims is not None and (axes := _sliced_axes(inputs)):
+            cut = {axis % max(len(first.dims), 1) for axis in axes}
+            return tuple(new_size() if n in cut else dim for n, dim in enumerate(first.dims))
         case "Range" if len(inputs) == 3 and inputs[2] and target is not None:
             counts_up = first.contents == (0,) and inputs[2].contents == (1,)
             return target if counts_up and isinstance(target[0], Symbolic) else None
@@ -202,6 +220,13 @@ def _broadcast(left: Dims, right: Dims, symbols: Sizes) -> Dims:
         fixed = [size for size in sizes if isinstance(size, int) or len(sizes) == 1]
         dims.append(fixed[0] if fixed else symbols.broadcast(sizes))
     return tuple(reversed(dims))
+
+
+def _sliced_axes(inputs: Facts) -> Sequence[int] | None:
+    starts, _, axes = (*inputs, None, None, None)[1:4]
+    if axes:
+        return axes.integers
+    return range((numbers(starts.dims) or [0])[0]) if starts else None
 
 
 def _sliced(source: Dims, spans: list[Span], symbols: Sizes) -> Dims | None:

@@ -6,7 +6,7 @@ a node's inputs, so nodes are dropped without updating it.
 
 import copy
 import graphlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -64,35 +64,45 @@ def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     return node if node and standard_op(node) in ops and not has_open_attributes(node) else None
 
 
-def sources(node: ir.Node) -> Iterator[ir.Node]:
-    """The nodes of its own graph that a node reads from, its bodies included."""
-    inner = (graph for body in subgraphs(node) for graph in nested_graphs(body))
-    for reader in (node, *(each for graph in inner for each in graph)):
-        for value in reader.inputs:
-            if value is not None and (source := value.producer()) and source.graph is node.graph:
-                yield source
+def reads(node: ir.Node) -> Iterator[ir.Value | None]:
+    """A node's inputs, then what its bodies take from outside."""
+    yield from node.inputs
+    inner = [graph for body in subgraphs(node) for graph in nested_graphs(body)]
+    taken = dict.fromkeys(value for graph in inner for each in graph for value in each.inputs)
+    yield from (value for value in taken if value is not None and value.graph not in inner)
+
+
+def _sources(node: ir.Node, values: Iterable[ir.Value | None]) -> Iterator[ir.Node]:
+    producers = (value.producer() for value in values if value is not None)
+    return (source for source in producers if source and source.graph is node.graph)
 
 
 def sort(graph: ir.Graph) -> None:
     """Moves each node that is read too early to just before its first reader."""
     order: dict[ir.Node, None] = {}
     for last in graph:
-        path = {last: sources(last)}
+        path = {last: _sources(last, reads(last))}
         while path:
             node = next(reversed(path))
             source = next((s for s in path[node] if s not in order), None)
             if source is None:
                 order[path.popitem()[0]] = None
-            elif path.setdefault(source, pending := sources(source)) is not pending:
+            elif path.setdefault(source, pending := _sources(source, reads(source))) is not pending:
                 raise ValueError(f"a rewrite made a cycle through {source.op_type}")
     graph.extend(order)
 
 
-def stages(graph: ir.Graph, marked: Container[ir.Node]) -> dict[ir.Node, int]:
+def stages(
+    graph: ir.Graph,
+    marked: Container[ir.Node],
+    read_by: Callable[[ir.Node], Iterable[ir.Value | None]] = reads,
+) -> dict[ir.Node, int]:
     """The most marked nodes on a path to each node. Marked nodes of one stage are independent."""
     found: dict[ir.Node, int] = {}
     for node in graph:
-        found[node] = max((found[s] + (s in marked) for s in sources(node)), default=0)
+        found[node] = max(
+            (found[s] + (s in marked) for s in _sources(node, read_by(node))), default=0
+        )
     return found
 
 

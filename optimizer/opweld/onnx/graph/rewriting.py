@@ -233,6 +233,7 @@ def rewrite(
     context: PassContext,
     *rules: Callable[[Editor], Rule],
     only_with: Collection[str] = (),
+    once: bool = False,
     then: Sequence[Callable[[Editor], Rule]] = (),
 ) -> None:
     """Sweeps while that changes something, and one of the ops `only_with` is there.
@@ -243,6 +244,8 @@ def rewrite(
     before = context.rewrites.total()
     while _has_any(model, only_with) and Editor(model, context).sweep(rules):
         prune(model)
+        if once:
+            break
     if then and context.rewrites.total() > before:
         rewrite(model, PassContext(context.target), *then)
 

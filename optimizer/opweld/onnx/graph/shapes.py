@@ -8,7 +8,7 @@ ONNX infers each node in turn, with our symbols passed through it as named dimen
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -31,8 +31,9 @@ _MAX_RETRIED_DEPTH = 3
 
 
 class Shapes:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, given: Mapping[ir.Value, Fact] | None = None) -> None:
+        """`given` is what a caller has proven of some results."""
+        self._model, self._given = model, given or {}
         self._symbols = Sizes()
         self._facts: dict[ir.Value | None, Fact] = {}
         self._calls: dict[ir.Function, list[list[Fact]]] = defaultdict(list)
@@ -80,7 +81,7 @@ class Shapes:
             if fact.dtype is None and isinstance(value.type, ir.TensorType):
                 # Unlike a shape, a declared type is enforced by the runtime.
                 fact = Fact(value.dtype, fact.dims)
-            self._facts[value] = fact
+            self._facts[value] = self._given.get(value, fact)
 
     def _equate(self, concat: ir.Node) -> None:
         """The main graph always runs, and `Concat` fails unless its other axes agree."""
@@ -133,27 +134,21 @@ class Shapes:
         if node.op_type in ("Shape", "Size") and self.is_stale(node.inputs[0]):
             return self._ask_onnx(node, root)
         if standard_op(node) == "ConcatFromSequence":
-            return self._joined(node)
+            return self._stacked(node)
         if (tensor := constant_tensor(node.outputs[0] if node.outputs else None)) is not None:
             return [fact_of_tensor(tensor)]
         facts = self._ask_onnx(node, root)
         return [refine(node, self.of_inputs(node), f, self._symbols) for f in facts[:1]] + facts[1:]
 
-    def _joined(self, node: ir.Node) -> list[Fact]:
-        """Of the sequences that stack tensors, or collect a loop's rows."""
-        axis, stacks = (node.attributes.get_int(name, 0) or 0 for name in ("axis", "new_axis"))
-        if (made := made_by(node.inputs[0], "SequenceConstruct")) and stacks and axis >= 0:
-            dtype, dims = self[made.inputs[0]].dtype, self.dims(made.inputs[0])
-            return [Fact(dtype, dims and (*dims[:axis], len(made.inputs), *dims[axis:]))]
-        loop = made_by(node.inputs[0], "Loop")
-        if loop and not axis and not stacks and node.inputs[0] is not None:
-            index = loop.outputs.index(node.inputs[0])
-            body = subgraphs(loop)[0]
-            insert = made_by(body.outputs[1 + index], "SequenceInsert")
-            if insert and insert.inputs[0] is body.inputs[2 + index]:
-                row = self[insert.inputs[1]]
-                return [Fact(row.dtype, row.dims and (new_size(), *row.dims[1:]))]
-        return []
+    def _stacked(self, node: ir.Node) -> list[Fact]:
+        axis, made = (
+            node.attributes.get_int("axis") or 0,
+            made_by(node.inputs[0], "SequenceConstruct"),
+        )
+        if not made or not node.attributes.get_int("new_axis") or axis < 0:
+            return []
+        dtype, dims = self[made.inputs[0]].dtype, self.dims(made.inputs[0])
+        return [Fact(dtype, dims and (*dims[:axis], len(made.inputs), *dims[axis:]))]
 
     def _either(self, *facts: Fact) -> Fact:
         return join(facts, lambda _: new_size())
@@ -173,7 +168,10 @@ class Shapes:
             carried = [Fact(fact.dtype) for fact in initial]
             self._walk(body, counters + carried, root)
         self._loop_depth -= 1
-        return carried
+        rows = (self[value] for value in body.outputs[1 + len(carried) :])
+        return carried + [
+            Fact(r.dtype, None if r.dims is None else (new_size(), *r.dims)) for r in rows
+        ]
 
     def _ask_onnx(self, node: ir.Node, root: ir.Graph) -> list[Fact]:
         schema = schema_of(node, root)

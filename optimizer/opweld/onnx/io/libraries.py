@@ -8,7 +8,7 @@ import onnx
 
 from opweld.errors import ModelError
 from opweld.onnx.graph.nodes import OWN_DOMAIN
-from opweld.onnx.runtime import open_session, session_options
+from opweld.onnx.io.sessions import open_session, session_options
 
 _NEWEST_CUSTOM_OPSET = 1000
 

@@ -3,6 +3,7 @@
 import graphlib
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -10,6 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 from google.protobuf.message import DecodeError
 
+from opweld.backend import Signature
 from opweld.errors import ModelError
 from opweld.onnx.graph.nodes import (
     FIRST_IR_WITH_DEFAULTS,
@@ -21,14 +23,25 @@ from opweld.onnx.graph.nodes import (
 from opweld.onnx.graph.shapes import Shapes
 from opweld.onnx.io import external_data, map_types
 from opweld.onnx.io.saving import checker_complaint
+from opweld.onnx.io.sessions import open_session, session_options
 from opweld.onnx.io.signature import read_signature
-from opweld.onnx.model import OnnxModel
-from opweld.onnx.runtime import open_session, session_options
 from opweld.plans.sizes import Dims
 from opweld.sources import Limits
 
 
-def read_model(path: Path, limits: Limits, libraries: Sequence[Path] = ()) -> OnnxModel:
+@dataclass
+class ModelFile:
+    """A model, and what saving it again needs to know of its file."""
+
+    ir_model: ir.Model
+    signature: Signature
+    had_external_data: bool
+    maps: map_types.MapTypes
+    notes: list[str]
+    passes_checker: bool
+
+
+def read_model(path: Path, limits: Limits, libraries: Sequence[Path] = ()) -> ModelFile:
     try:
         return _read(path, limits, libraries)
     except graphlib.CycleError:
@@ -40,7 +53,7 @@ def read_model(path: Path, limits: Limits, libraries: Sequence[Path] = ()) -> On
         raise ModelError(f"{path.name} is not a valid ONNX model: {cause}") from None
 
 
-def _read(path: Path, limits: Limits, libraries: Sequence[Path]) -> OnnxModel:
+def _read(path: Path, limits: Limits, libraries: Sequence[Path]) -> ModelFile:
     limits.check("graph_bytes", path.stat().st_size, repr(path.name))
     folder = path.absolute().parent
     proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -69,7 +82,7 @@ def _read(path: Path, limits: Limits, libraries: Sequence[Path]) -> OnnxModel:
     for root in root_graphs(model):
         _make_names_unique(root)
     notes += _stale_shapes(model)
-    return OnnxModel(model, read_signature(proto), had_external_data, maps, notes, not remaining)
+    return ModelFile(model, read_signature(proto), had_external_data, maps, notes, not remaining)
 
 
 def _require_loadable(path: Path, libraries: Sequence[Path], complaint: str) -> None:

@@ -41,7 +41,7 @@ def scale_and_shift(norm: ir.Node) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     """`x @ weights + bias`, in float64."""
 
     x: ir.Value | None
@@ -49,7 +49,7 @@ class _Layer:
     bias: Array
 
 
-def _layer_of(node: ir.Node | None) -> _Layer | None:
+def layer_of(node: ir.Node | None) -> Layer | None:
     if node is None or (weights := _floats(operand(node, 1))) is None or weights.ndim != 2:
         return None
     bias = np.zeros(1) if operand(node, 2) is None else _floats(node.inputs[2])
@@ -57,7 +57,7 @@ def _layer_of(node: ir.Node | None) -> _Layer | None:
         return None
     alpha, beta = (np.float64(node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
     weights = weights.T if node.attributes.get_int("transB") else weights
-    return _Layer(node.inputs[0], weights * alpha, bias.ravel() * beta)
+    return Layer(node.inputs[0], weights * alpha, bias.ravel() * beta)
 
 
 class FoldBatchNorm(Rule):
@@ -88,10 +88,10 @@ class FoldBatchNorm(Rule):
             if bias is None or bias.ndim > 1:
                 return
             added = bias
-        layer = _layer_of(self._private(result, "Gemm", "MatMul"))
+        layer = layer_of(self._private(result, "Gemm", "MatMul"))
         if layer and self._channels_last(transpose, norm.outputs[0], back=True):
             scale, shift = scale_and_shift(norm)
-            folded = _Layer(layer.x, layer.weights * scale, (layer.bias + added) * scale + shift)
+            folded = Layer(layer.x, layer.weights * scale, (layer.bias + added) * scale + shift)
             if value := self._emit(norm, norm, folded):
                 b = Builder(self.editor, norm)
                 self.editor.replace(norm, [b.like(transpose, value) if transpose else value])
@@ -99,16 +99,16 @@ class FoldBatchNorm(Rule):
     def _into_next(self, product: ir.Node) -> None:
         transpose = self._private(product.inputs[0], "Transpose")
         norm = self._private((transpose or product).inputs[0], "BatchNormalization")
-        layer = _layer_of(product)
+        layer = layer_of(product)
         if norm and layer and self._channels_last(transpose, norm.outputs[0], back=False):
             scale, shift = scale_and_shift(norm)
             x = norm.inputs[0]
             x = Builder(self.editor, product).like(transpose, x) if transpose else x
-            folded = _Layer(x, scale[:, None] * layer.weights, shift @ layer.weights + layer.bias)
+            folded = Layer(x, scale[:, None] * layer.weights, shift @ layer.weights + layer.bias)
             if value := self._emit(norm, product, folded):
                 self.editor.replace(product, [value])
 
-    def _emit(self, norm: ir.Node, anchor: ir.Node, layer: _Layer) -> ir.Value | None:
+    def _emit(self, norm: ir.Node, anchor: ir.Node, layer: Layer) -> ir.Value | None:
         with np.errstate(all="ignore"):
             weights, bias = layer.weights.astype(np.float32), layer.bias.astype(np.float32)
         if not (np.isfinite(weights).all() and np.isfinite(bias).all()):

@@ -10,17 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from opweld.onnx.graph.building import Builder
-from opweld.onnx.graph.facts import BROADCASTING, axes_of, numbers
+from opweld.onnx.graph.facts import ELEMENTWISE, axes_of, numbers
 from opweld.onnx.graph.nodes import made_by, operand
 from opweld.onnx.graph.rewriting import Editor, Rule, graph_of, rewrite
 from opweld.onnx.model import OnnxModel
 from opweld.passes import PassContext
 from opweld.plans.sizes import Dims
 
-_ELEMENTWISE = BROADCASTING | {
-    *("Abs", "Cast", "Elu", "Erf", "Exp", "Gelu", "Identity", "LeakyRelu", "Log", "Neg", "Not"),
-    *("Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Sqrt", "Tanh", "IsNaN"),
-}
 _ALONG_LATER_AXES = ("LayerNormalization", "Softmax", "LogSoftmax")
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax")
 _FIRST_OPSET = 13
@@ -108,7 +104,7 @@ class _Narrowing:
         if len(dims) <= -axis or made_by(node.outputs[0], node.op_type) is None:
             return None
         match node.op_type:
-            case op if op in _ELEMENTWISE:
+            case op if op in ELEMENTWISE:
                 shapes = [self._shapes.dims(value) for value in node.inputs]
                 sizes = [((1,) * -axis + (shape or ()))[axis] for shape in shapes]
                 fits = None not in shapes and set(sizes) <= {1, self._steps}

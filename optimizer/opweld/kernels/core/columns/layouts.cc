@@ -95,7 +95,7 @@ Step ragged(const Field& field, const Steps& steps) {
   return layout_step([given = steps.slot(field["splits"], Kind::numbers)](Request& request,
                                                                           Tensor&) {
     const int64_t rows = request[given].size() - 1, *splits = request[given].data<int64_t>();
-    require(request[given].rank() == 1 && rows >= 0, "row splits are not a vector, or are empty");
+    require(request[given].rank() == 1, "row splits are not a vector, or are empty");
     int64_t* starts = request.scratch.take<int64_t>(rows + 1);
     starts[0] = 0;
     for (int64_t row = 0; row < rows; ++row) {
@@ -112,8 +112,8 @@ Step offsets(const Field& field, const Steps& steps) {
   const int values = steps.tensor(field["values"]);
   return layout_step([=, closed = field["closed"].flag()](Request& request, Tensor&) {
     const int64_t size = request[given].size(), count = request[values].size();
-    const int64_t rows = size - closed, *offsets = request[given].data<int64_t>();
-    require(request[given].rank() == 1 && request[values].rank() == 1 && rows >= 0,
+    const int64_t rows = size - (closed && size), *offsets = request[given].data<int64_t>();
+    require(request[given].rank() == 1 && request[values].rank() == 1,
             "offsets and their values must be vectors");
     int64_t* starts = request.scratch.take<int64_t>(size + 1);
     for (int64_t i = 0; i < size; ++i) {

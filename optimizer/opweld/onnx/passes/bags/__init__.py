@@ -12,11 +12,18 @@ from opweld.onnx.model import OnnxModel
 from opweld.onnx.passes.bags.pooling import pool
 from opweld.onnx.passes.bags.segments import FIRST_OPSET, scatters
 from opweld.onnx.passes.cleanup.duplicates import MergeDuplicates
+from opweld.onnx.passes.cleanup.identities import RemoveIdentities
 from opweld.passes import PassContext
 
 
 def run(model: OnnxModel, context: PassContext) -> None:
-    rewrite(model.ir_model, context, ReplaceBags, only_with=["Loop"], then=[MergeDuplicates])
+    rewrite(
+        model.ir_model,
+        context,
+        ReplaceBags,
+        only_with=["Loop"],
+        then=[RemoveIdentities, MergeDuplicates],
+    )
 
 
 def find_bags(graph: ir.Graph, editor: Editor) -> list[Bag]:

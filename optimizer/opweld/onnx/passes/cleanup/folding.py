@@ -13,19 +13,21 @@ import onnx_ir as ir
 import onnxruntime
 from numpy.typing import NDArray
 
+from opweld.onnx.graph.building import Builder
 from opweld.onnx.graph.facts import Fact, numbers
 from opweld.onnx.graph.nodes import (
     FIRST_IR_WITH_DEFAULTS,
     array_of,
     constant_tensor,
     has_open_attributes,
+    made_by,
     standard_op,
     subgraphs,
 )
 from opweld.onnx.graph.purity import is_deterministic
 from opweld.onnx.graph.rewriting import Editor, Rule, names_an_output, rewrite
+from opweld.onnx.io.sessions import open_session, session_options
 from opweld.onnx.model import OnnxModel
-from opweld.onnx.runtime import open_session, session_options
 from opweld.passes import PassContext
 
 # No narrow floats: ONNX Runtime computes a chain of them in float32, and rounds only at its end.
@@ -79,6 +81,8 @@ class FoldConstants(Rule):
                 editor.replace(node, [editor.add_constant(ir.tensor(a), node, v) for a, v in pairs])
         elif standard_op(node) == "Reshape":
             self._fix_target(node)
+        elif standard_op(node) == "Where":
+            self._fix_expansion(node)
 
     def _turn_into_initializer(self, node: ir.Node) -> None:
         tensor = constant_tensor(node.outputs[0])
@@ -124,6 +128,25 @@ class FoldConstants(Rule):
             editor.context.note("Some constants were not folded, as they exceed `max_bytes`.")
             return None
         return _run_alone(node, known, editor)
+
+    def _fix_expansion(self, node: ir.Node) -> None:
+        """Where(sizes == -1, 1, sizes), by which PyTorch's `expand` keeps an axis."""
+        shapes, (condition, ones, sizes) = self.editor.shapes, node.inputs
+        test, wanted = made_by(condition, "Equal"), shapes[sizes].contents
+        if not test or test.inputs[0] is not sizes or not wanted:
+            return
+        given = shapes[test.inputs[1]].contents, shapes[ones].contents
+        if given == ((-1,) * len(wanted), (1,) * len(wanted)) and self.editor.claim(
+            node, "constants folded"
+        ):
+            b = Builder(self.editor, node)
+            parts = [
+                [1 if size == -1 else size]
+                if isinstance(size, int)
+                else b.Slice(sizes, [n], [n + 1])
+                for n, size in enumerate(wanted)
+            ]
+            self.editor.replace(node, [b.concat(parts) if -1 in wanted else b.value(sizes)])
 
     def _fix_target(self, node: ir.Node) -> None:
         """Reshape(x, [Shape(x)[0], 12, 32]) = Reshape(x, [0, 12, 32]), as 0 keeps a dimension."""
