@@ -47,7 +47,7 @@ def match(task: Task, out: Path, progress: Callable[[str], None]) -> Summary:
     count = len(found.copies)
     text = f"{count:,} {'copy' if count == 1 else 'copies'}. {found.closest_miss or ''}"
     summary = Summary(text=text.strip(), matches=count)
-    _report(task, out, found, summary)
+    _report(task, out, found, summary, pattern=pattern.name)
     return summary
 
 
