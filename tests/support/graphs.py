@@ -23,6 +23,7 @@ from opweld.config import Config
 from opweld.measure.compare import compare
 from opweld.tf import backend
 
+TARGETS = ("native", "portable", "kunpeng")
 tf1 = tf.compat.v1
 tf1.logging.set_verbosity(tf1.logging.ERROR)
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld.passes import ALL_TARGETS
 from tests.support import columns
+from tests.support.graphs import TARGETS
 from tests.support.loader import TEXTS, export_ranker
 from tests.support.serving import newer_than_2_15, serve_in_cpp
 
@@ -20,7 +20,7 @@ def source(tmp_path_factory):
     return export_ranker(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_cpp_loader_opens_the_result(source, target, tmp_path):
     result = columns.fuse(source, target)
     assert not columns.sparse_ops(result)

@@ -42,6 +42,7 @@ def repeats_of(model):
 
 def test_the_walk_through_prints_what_the_page_says(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
+    monkeypatch.syspath_prepend(REPOSITORY / "examples")
     tf.keras.backend.clear_session()
     printed = ""
     for kind, text in re.findall(r"```(sh|text)\n(.*?)```", PAGE, re.DOTALL):

@@ -3,10 +3,18 @@ import pytest
 import tensorflow as tf
 
 from opweld.backend import Source
-from opweld.passes import ALL_TARGETS
 from opweld.tf import backend
 from opweld.tf.sampling.warmup import WARMUP_FILE
-from tests.support.graphs import export, export_function, floats, placeholder, rewrite, strings, tf1
+from tests.support.graphs import (
+    TARGETS,
+    export,
+    export_function,
+    floats,
+    placeholder,
+    rewrite,
+    strings,
+    tf1,
+)
 
 
 def scorer():
@@ -23,7 +31,7 @@ def recorded(folder):
     return [s for s in backend.sampler(model).checks("serving_default") if s.origin == "warmup"]
 
 
-@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_result_gets_its_smallest_generated_request(equipped, target, tmp_path):
     folder = equipped(export(scorer, tmp_path), *REQUESTS, target=target)
     (sample,) = recorded(folder)
