@@ -101,7 +101,12 @@ def _merged(steps: list[Step], results: Sequence[Step]) -> tuple[list[Step], lis
 def _scheduled(steps: list[Step]) -> list[Step]:
     """Moves copies out from between element-wise steps, so that those make one pass together."""
     order: list[Step] = [step for step in steps if step.name == "constant"]
-    for step in (step for step in steps if step.name != "constant"):
+    # What needs no sequence comes first, so that the steps along one stay together.
+    later: set[Step] = set()
+    for step in steps:
+        if step.rows or step.keys or not later.isdisjoint(step.operands):
+            later.add(step)
+    for step in sorted((step for step in steps if step.name != "constant"), key=later.__contains__):
         at = len(order)
         if step.name in MOVES or not step.operands:
             while at and order[at - 1].name in FUNCTIONS and order[at - 1] not in step.operands:

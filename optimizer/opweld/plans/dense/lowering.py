@@ -3,6 +3,10 @@
 import math
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from opweld.plans.dense import arithmetic, layout, products, shapes
 from opweld.plans.dense.program import BATCH, KEYS, MAX_WIDTH, ROWS, Load, Program
@@ -67,10 +71,19 @@ class Lowering:
             self._values[term] = constant(self.program, term.array)
         return self._values[term]
 
+    def _constant(self, array: NDArray[Any]) -> Value:
+        """The numbers up to the fixed length are positions, as in `tf.sequence_mask`."""
+        p, size = self.program, array.size
+        if size != self._fixed_length or size not in array.shape:
+            return constant(p, array)
+        if not np.array_equal(array.ravel(), np.arange(size)):
+            return constant(p, array)
+        return shapes.positions(p, p.new_sequence(size), array.ndim, array.shape.index(size))
+
     def _lower(self, term: Term) -> Value:
         need(term.op != "input", "an operand's shape is unknown")
         if term.op == "constant":
-            return constant(self.program, term.detail)
+            return self._constant(term.detail)
         operands = [
             o.detail if o.op == "weight" and term.op == "einsum" else self._operand(o)
             for o in term.operands

@@ -19,7 +19,7 @@ from opweld.plans.dense.ranges import ZERO, Range, range_of, stays_finite
 # A masked score is at most this. The kernel checks that a softmax has a key far above it.
 _MASKED = -5e8
 # Multiply-adds for each position, below which finding the padding costs more than it saves.
-_WORTH_SKIPPING = 512
+_WORTH_SKIPPING = 400
 _CHEAP = FUNCTIONS | MOVES | {"load", "constant", "position", "length", "sum"}
 
 

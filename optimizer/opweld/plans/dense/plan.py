@@ -18,6 +18,7 @@ from opweld.plans.encoding import Plan
 
 # Stands for `Dense.pool` where an input is named.
 POOL = -1
+_LARGEST_POOLED = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Draft:
     def plan(self, inputs: list[Hashable]) -> Dense:
         """`inputs` gains the inputs' keys and the weights that it lacks, in the op's order."""
         p, places = self._program, _Places(inputs)
-        counted = sorted({p.root(s) for load in p.loads for s in (load.rows, load.keys) if s})
+        counted = sorted({p.root(sequence) for sequence in p.lengths})
         numbers = {step: number for number, step in enumerate(self.steps)}
 
         def sequence(number: int) -> int:
@@ -171,7 +172,7 @@ def plan_of_terms(results: Sequence[tuple[Term, str]], inputs: list[Hashable]) -
 
 
 class _Places:
-    """Matrices stay where they are. Other constants are pooled, as each input costs time."""
+    """Large matrices stay where they are. Other constants are pooled, as each input costs time."""
 
     def __init__(self, inputs: list[Hashable]) -> None:
         self.inputs = inputs
@@ -186,7 +187,9 @@ class _Places:
     def of(self, source: NDArray[Any] | Weight) -> tuple[int, int]:
         """The input that holds it, and where it starts."""
         if not isinstance(source, np.ndarray):
-            return self.of_input(source), 0
+            if source in self.inputs or math.prod(source.shape) > _LARGEST_POOLED:
+                return self.of_input(source), 0
+            source = source.load()
         data = source.astype(np.float32).tobytes()
         if data not in self._starts:
             self._starts[data] = self._size
@@ -205,8 +208,7 @@ def _terms(roots: list[Term], places: _Places) -> tuple[tuple[DenseTerm, ...], l
         if op == "input":
             parameters = (places.of_input(term.detail),)
         elif op in ("constant", "weight"):
-            source = term.detail if op == "weight" and term.detail in places.inputs else term.array
-            op, parameters = "constant", (*places.of(source), *source.shape)
+            op, parameters = "constant", (*places.of(term.detail), *term.detail.shape)
         else:
             text = term.detail or ""
         operands = tuple(numbers[operand] for operand in term.operands)

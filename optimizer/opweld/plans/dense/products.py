@@ -9,6 +9,7 @@ import numpy as np
 
 from opweld.plans.dense.arithmetic import mapped, reduced
 from opweld.plans.dense.program import BATCH, Program, Step
+from opweld.plans.dense.shortcuts import array_of, shortcut
 from opweld.plans.dense.terms import Term, Weight, need
 from opweld.plans.dense.values import (
     ALONG,
@@ -84,17 +85,22 @@ def _times_weight(
     transposed = list(sizes) == groups + columns + summed != groups + summed + columns
     if not transposed and list(sizes) != groups + summed + columns:
         order = [list(sizes).index(label) for label in groups + summed + columns]
-        array = weight if isinstance(weight, np.ndarray) else weight.load()
-        weight = array.reshape(list(sizes.values())).transpose(order)
+        weight = array_of(weight).reshape(list(sizes.values())).transpose(order)
     x = unkeyed(p, _arranged(x, x_axes, groups + rows + columns + summed))
     depth, count, width = (math.prod(sizes[k] for k in axes) for axes in (summed, groups, columns))
     leading = len(groups + rows)
-    step = p.emit(
-        "matmul",
-        [stored(p, x, x.step.rows, 0), p.constant(weight)],
-        [depth, width, transposed, count],
-        x.index.size // depth * width,
+    left = replace(
+        x, index=x.index.reshape(-1, depth), axes=(FIXED, FIXED), rows=x.step.rows, keys=0
     )
+    if depth * count * width == 1:
+        step = stored(p, mapped(p, "multiply", x, array_of(weight).item()), x.step.rows, 0)
+    elif count == 1 and (shorter := shortcut(p, left, weight, transposed)):
+        step = shorter
+    else:
+        operands = [stored(p, left), p.constant(weight)]
+        step = p.emit(
+            "matmul", operands, [depth, width, transposed, count], len(left.index) * width
+        )
     index = np.arange(step.width).reshape([*x.shape[:leading], *(sizes[k] for k in columns)])
     product = replace(x, step=step).viewed(index, x.axes[: index.ndim])
     return _arranged(product, groups + rows + columns, result)
@@ -191,6 +197,8 @@ def _product(p: Program, x: Value, y: Value, inner: range) -> Value:
     starts = np.stack([left_starts, right_starts], 1).ravel()
     parameters = [depth, height, width, *left_strides, *right_strides, *starts]
     step = p.emit("product", [first, second], parameters, len(left) * height * width)
+    if depth == 1 and x.step is y.step and np.array_equal(left[:, :, 0], right[:, 0]):
+        step.source = None if x.is_constant else (x.step, left[:, :, 0])
     order = [*shared, *rows, *columns, *inner]
     shape = [1 if at in inner else max(x.shape[at], y.shape[at]) for at in order]
     index = np.arange(step.width).reshape(shape).transpose(np.argsort(order))

@@ -44,7 +44,7 @@ class Step:
     width: int
     rows: int = 0
     keys: int = 0
-    # A constant's flat array or `Weight`, or the dims of a shape.
+    # A constant's flat array or `Weight`, the dims of a shape, or the vectors of an outer square.
     source: Any = None
     # Whether it is an integer that a float holds exactly.
     is_small: bool = False

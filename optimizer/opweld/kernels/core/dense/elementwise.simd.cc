@@ -6,6 +6,9 @@ namespace {
 
 constexpr int kChunkVectors = kLanes >= 8 ? 8 : kLanes == 4 ? 4 : 1;
 
+// The rest is taken this many values at a time. Only AVX-512 reads part of a vector for free.
+constexpr int kTail = kIsa == Isa::avx512 ? 4 * kLanes : kLanes;
+
 OPWELD_INLINE float* advance(Stream& stream, int count) {
   float* const at = stream.at;
   const int64_t beyond = at + count - stream.end;
@@ -19,7 +22,8 @@ OPWELD_INLINE Vec truth(IntVec mask) { return from_bits(mask & bits_of(splat(1.0
 #define EACH_VECTOR \
   OPWELD_UNROLL     \
   for (int v = 0; v < kVectors; ++v)
-#define READ(from) (kVectors > 1 ? load(from + v * kLanes) : load(from, lanes))
+#define LANES (count - v * kLanes > kLanes ? kLanes : count > v * kLanes ? count - v * kLanes : 0)
+#define READ(from) (kIsWhole ? load(from + v * kLanes) : load(from + v * kLanes, LANES))
 #define UNARY(name, expression) \
   case Function::name:          \
     EACH_VECTOR {               \
@@ -37,10 +41,10 @@ OPWELD_INLINE Vec truth(IntVec mask) { return from_bits(mask & bits_of(splat(1.0
     }                                                  \
   } break
 
-// `kVectors` whole vectors, or the first `lanes` of a single one.
-template <int kVectors>
-void run_chunk(const Function* instructions, int length, Stream* streams, int lanes) {
-  const int count = kVectors > 1 ? kVectors * kLanes : lanes;
+// `kVectors` whole vectors, or the first `size` values of them.
+template <int kVectors, bool kIsWhole>
+void run_chunk(const Function* instructions, int length, Stream* streams, int size) {
+  const int count = kIsWhole ? kVectors * kLanes : size;
   Vec values[kVectors];
   EACH_VECTOR values[v] = Vec{};
   for (int i = 0; i < length; ++i) {
@@ -84,7 +88,8 @@ void run_chunk(const Function* instructions, int length, Stream* streams, int la
       case Function::store: {
         float* target = advance(*streams++, count);
         EACH_VECTOR {
-          kVectors > 1 ? store(target + v * kLanes, values[v]) : store(target, values[v], lanes);
+          kIsWhole ? store(target + v * kLanes, values[v])
+                   : store(target + v * kLanes, values[v], LANES);
         }
       } break;
     }
@@ -96,10 +101,10 @@ void run_chunk(const Function* instructions, int length, Stream* streams, int la
 template <>
 void run_chain<kIsa>(const Function* instructions, int length, Stream* streams, int64_t count) {
   for (; count >= kChunkVectors * kLanes; count -= kChunkVectors * kLanes) {
-    run_chunk<kChunkVectors>(instructions, length, streams, kLanes);
+    run_chunk<kChunkVectors, true>(instructions, length, streams, 0);
   }
-  for (; count > 0; count -= kLanes) {
-    run_chunk<1>(instructions, length, streams, count < kLanes ? count : kLanes);
+  for (; count > 0; count -= kTail) {
+    run_chunk<kTail / kLanes, false>(instructions, length, streams, count < kTail ? count : kTail);
   }
 }
 

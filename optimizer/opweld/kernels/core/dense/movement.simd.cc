@@ -1,5 +1,5 @@
 #include "core/dense/movement.h"
-#include "core/dense/lanes.h"
+#include "core/simd_lanes.h"
 
 namespace opweld::dense {
 namespace {

@@ -136,8 +136,10 @@ Source Request::arranged(const Load& load, const Tensor& tensor, int64_t example
 bool Request::read(const Plan& plan, Call& call) {
   if (plan.steps.empty()) return false;
   const size_t count = plan.loads.size();
-  lengths = call.scratch.filled<int64_t>(plan.sequences.size(), 0);
-  lengths[0] = 1;
+  lengths = call.scratch.take<int64_t>(plan.sequences.size());
+  for (size_t s = 0; s < plan.sequences.size(); ++s) {
+    lengths[s] = plan.sequences[s].least == plan.sequences[s].most ? plan.sequences[s].least : 0;
+  }
   int64_t* examples = call.scratch.filled<int64_t>(count, 1);
   Tensor* tensors = call.scratch.take<Tensor>(count);
   for (size_t i = 0; i < count; ++i) {

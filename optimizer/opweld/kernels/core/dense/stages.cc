@@ -63,7 +63,11 @@ class Work {
         activation_(activation),
         do_(dispatch(active_isa(), [](auto isa) { return Routines(isa); })) {
     if (step_.kind == Kind::spread && x_.kind == Kind::constant) keep(x_, call);
-    if (step_.kind == Kind::matmul) {
+    if (step_.kind == Kind::gather) {
+      const size_t size = step_.parameters.size();
+      transposes_ = !step_.keys && p_[0] >= 8 && p_[1] > 1 && size >= 2 + 8;
+      for (size_t i = 3; i < size; ++i) transposes_ &= p_[i] == p_[i - 1] + 1;
+    } else if (step_.kind == Kind::matmul) {
       if (step_.operands.size() == 3) keep(plan.steps[step_.operands[2]], call);
       const float* values = constant_of(plan, y_, call);
       if (is_dot()) vector_.assign(values, values + p_[0]);
@@ -146,6 +150,13 @@ class Work {
 
   void gather(const Block& b) const {
     const Runs runs{p_ + 2, step_.width / p_[0], p_[0], p_[1]};
+    if (transposes_) {
+      for (int64_t unit = 0, count = units(b); unit < count; ++unit) {
+        do_.flip({x(b) + unit * x_.width + p_[2], runs.stride}, runs.length, runs.count,
+                 {out(b) + unit * step_.width, runs.length});
+      }
+      return;
+    }
     if (!step_.keys) return do_.gather({x(b), x_.width}, units(b), runs, out(b));
     for_each(b, [&](const Example& e) {
       for (int64_t i = 0; i < step_.width; ++i) {
@@ -320,6 +331,8 @@ class Work {
   const int target_;
   const Activation activation_;
   const Routines do_;
+  // Whether a gather's runs are the columns of one matrix.
+  bool transposes_ = false;
   std::vector<float> constant_, vector_;
   std::vector<PackedMatrix> matrices_;
 };

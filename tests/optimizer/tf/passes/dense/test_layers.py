@@ -9,6 +9,7 @@ from tests.support.dense import (
     assert_one_op,
     assert_same_verdicts,
     dense,
+    plans,
     weights,
 )
 from tests.support.graphs import export, floats, placeholder, rewrite, tf1
@@ -148,7 +149,7 @@ def text_convolutions(x):
 
 LAYERS = {
     interacting_layer: [None, 19, 5],
-    compressed_interactions: [None, 6, 4],
+    compressed_interactions: [None, 10, 9],
     cross_mixture: [None, 9],
     excitation_and_bilinear: [None, 4, 6],
     text_convolutions: [None, 11, 5],
@@ -192,6 +193,18 @@ def test_stacked_towers_keep_their_own_weights(tmp_path):
     result = rewrite(export(build, tmp_path), "dense")
     assert_one_op(result)
     assert_both_paths_agree(result, *({"x": floats(4, n, 6)} for n in (4, 1, 150)))
+
+
+@pytest.mark.parametrize("fields", [9, 10])
+def test_mirrored_pairs_share_their_weights(fields, tmp_path):
+    def build():
+        x = placeholder("x", [None, fields])
+        return {"y": dense(tf.reshape(tf.einsum("bi,bj->bij", x, x), [-1, fields**2]), 3)}
+
+    result = rewrite(export(build, tmp_path), "dense")
+    (depth,) = (step.parameters[0] for step in plans(result)[0].steps if step.name == "matmul")
+    assert depth == fields * (fields // 2 + 1)
+    result.assert_same({"x": floats(5, fields)})
 
 
 def test_the_tasks_of_a_model_share_one_op(tmp_path):

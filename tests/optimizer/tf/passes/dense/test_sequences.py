@@ -133,7 +133,11 @@ def test_a_layer_of_any_length_becomes_one_op(layer, tmp_path):
     )
 
 
-@pytest.mark.parametrize("layer", [by_hand, target_attention], ids=lambda layer: layer.__name__)
+def up_to_a_length(x, present):
+    return target_attention(x, tf.sequence_mask(tf.abs(x[:, 0, 0]) * 9, 12))
+
+
+@pytest.mark.parametrize("layer", [by_hand, up_to_a_length], ids=lambda layer: layer.__name__)
 def test_padding_of_a_fixed_length_is_skipped_too(layer, tmp_path):
     result = fused(layer, 12, tmp_path)
     assert skips_padding(result)
@@ -153,6 +157,12 @@ def test_only_the_position_that_is_read_gets_a_query(tmp_path):
     (plan,) = plans(fused(by_hand, None, tmp_path))
     assert [step.rows for step in plan.steps if step.name == "scores"] == [0]
     assert sum(bool(step.rows) for step in plan.steps if step.name == "matmul") == 2
+
+
+def test_a_query_is_multiplied_once_and_its_difference_not_at_all(tmp_path):
+    (plan,) = plans(fused(target_attention, None, tmp_path))
+    depths = [(step.parameters[0], step.rows) for step in plan.steps if step.name == "matmul"]
+    assert depths == [(WIDTH, 0), (2 * WIDTH, 1), (20, 1)]
 
 
 def test_two_sequences_keep_their_own_lengths(tmp_path):
