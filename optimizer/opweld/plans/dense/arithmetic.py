@@ -109,11 +109,11 @@ def reduced(p: Program, function: str, x: Value, axes: Sequence[int]) -> Value:
     need(not any(BATCH in x.axes[at].roles for at in named), ACROSS)
     fixed = [at for at in named if x.shape[at] > 1]
     if fixed:
-        x = unkeyed(p, x)
+        x = x if x.rows else unkeyed(p, x)
         shape = [1 if at in fixed else size for at, size in enumerate(x.shape)]
         count, first = x.index.size // math.prod(shape), fixed[0]
         together = np.moveaxis(x.index, fixed, range(first, first + len(fixed)))
-        source = stored(p, replace(x, index=together), x.step.rows, 0)
+        source = stored(p, replace(x, index=together), x.step.rows, x.step.keys)
         parameters = [WIDTH, count, math.prod(shape[first:])]
         x = x.holding(p.emit(function, [source], parameters, math.prod(shape)), shape)
     for at in named:

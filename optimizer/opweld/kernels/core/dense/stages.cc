@@ -241,13 +241,14 @@ class Work {
 
   void reduce(const Block& b) const {
     const Reduction how = Reduction(int(step_.kind) - int(Kind::sum));
-    if (p_[0] == kWidth) {
+    if (p_[0] == kWidth && !step_.keys) {
       return do_.reduce(how, x(b), units(b) * step_.width / p_[2], p_[1], p_[2], out(b));
     }
     for_each(b, [&](const Example& e) {
-      p_[0] == kRows
-          ? do_.reduce(how, e.x, 1, b.length(x_.rows, e.number), step_.width, e.out)
-          : do_.reduce(how, e.x, e.rows * step_.width, b.length(x_.keys, e.number), 1, e.out);
+      const int64_t values = e.rows * step_.width;
+      if (p_[0] == kWidth) do_.reduce(how, e.x, values / p_[2], p_[1], p_[2] * e.keys, e.out);
+      if (p_[0] == kRows) do_.reduce(how, e.x, 1, b.length(x_.rows, e.number), values, e.out);
+      if (p_[0] == kKeys) do_.reduce(how, e.x, values, b.length(x_.keys, e.number), 1, e.out);
     });
   }
 

@@ -236,7 +236,7 @@ class StepReader {
   int64_t reduction_width() const {
     expect(1, 3);
     const int64_t over = parameter(0, kKeys, kWidth), count = parameter(1), inner = parameter(2);
-    if (over == kWidth) return plain_groups(0, count * inner) * inner;
+    if (over == kWidth) return groups(0, count * inner, step_.rows, step_.keys) * inner;
     const Step& x = operand(0);
     check(!step_.keys && (over == kKeys ? x.keys : over == kRows && x.rows && !step_.rows),
           "reduces over no sequence");

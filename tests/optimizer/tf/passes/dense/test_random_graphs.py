@@ -5,7 +5,6 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.dense import assert_both_paths_agree
 from tests.support.graphs import export, floats, placeholder, rewrite
 
 
@@ -59,5 +58,6 @@ def test_random_expressions_fuse_whole(tmp_path, operations, rows, columns):
     result = rewrite(export(build, tmp_path, frozen=True), "dense", outputs=["y"])
     assert set(result.ops) <= {"OpweldDense2", "Const", "Placeholder", "Identity", "NoOp"}
     assert result.ops["OpweldDense2"] == 1
-    batches = [floats(batch, rows, columns) for batch in (1, 67)]
-    assert_both_paths_agree(result, *({"a": a, "b": np.cos(a * 9)} for a in batches))
+    for batch in (1, 67):
+        a = floats(batch, rows, columns)
+        result.assert_same({"a": a, "b": np.cos(a * 9)})

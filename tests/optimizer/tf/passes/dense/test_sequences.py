@@ -82,6 +82,12 @@ def all_positions_and_scores(x, present):
     return {"y": scores @ v, "scores": scores, "transposed": tf.transpose(scores, [0, 2, 1])}
 
 
+def additive_attention(x, present):
+    q, k, v = projections(x)
+    scores = tf.reduce_sum(tf.tanh(q[:, :, None] + k[:, None]), -1)
+    return (tf.nn.softmax(scores - 1e9 * tf.cast(~present, tf.float32)[:, None]) @ v)[:, 0]
+
+
 def dividing_by_zero(x, present):
     """A padded position of zeros gives NaN, which its weight of 0 does not hide."""
     x = dense(x / tf.norm(x, axis=-1, keepdims=True), 40)
@@ -93,6 +99,7 @@ SKIPS_PADDING = {
     heads_along_the_batch: True,
     with_einsum_and_mean_pooling: True,
     target_attention: True,
+    additive_attention: True,
     unmasked_pooling: False,
     all_positions_and_scores: False,
     dividing_by_zero: False,
@@ -104,7 +111,11 @@ def request(batch, length):
     places, rows = np.arange(length), np.arange(batch)[:, None]
     sides = [places >= rows % length, places <= rows % length, floats(batch, length) > 0]
     ids = np.choose(rows % 3, sides) * (rows != 4)
-    return {"x": floats(batch, length, WIDTH) * (ids | rows % 2)[..., None], "ids": ids}
+    return {
+        "x": floats(batch, length, WIDTH) * (ids | rows % 2)[..., None],
+        "ids": ids,
+        "lengths": ids.sum(1),
+    }
 
 
 def fused(layer, length, folder):
@@ -134,7 +145,7 @@ def test_a_layer_of_any_length_becomes_one_op(layer, tmp_path):
 
 
 def up_to_a_length(x, present):
-    return target_attention(x, tf.sequence_mask(tf.abs(x[:, 0, 0]) * 9, 12))
+    return target_attention(x, tf.sequence_mask(placeholder("lengths", [None], tf.int32), 12))
 
 
 @pytest.mark.parametrize("layer", [by_hand, up_to_a_length], ids=lambda layer: layer.__name__)
