@@ -20,7 +20,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import keras
 import numpy as np
 import tensorflow as tf
-from models import columns, onnx_dlrm, sequences, towers
+from models import columns, onnx_dlrm, ranking, sequences, towers
 from models.example import v1
 
 BUILDERS = {
@@ -28,6 +28,7 @@ BUILDERS = {
     for builder in (
         *(columns.wide_deep, columns.keras_hashing, columns.feature_space, columns.tagged_examples),
         *(sequences.bigru, sequences.bilstm, sequences.transformer, sequences.next_item),
+        *(ranking.repeated_user, ranking.tiled_user),
         *(towers.multi_tower, towers.retrieval, onnx_dlrm.onnx_dlrm),
     )
 }

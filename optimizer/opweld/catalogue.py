@@ -104,6 +104,20 @@ _PASSES: tuple[Pass, ...] = (
         onnx="recurrent",
         family="gru",
     ),
+    # Ranking
+    Pass(
+        "share_users",
+        "Compute the user's side of a ranking request once, instead of once for each candidate.",
+        tensorflow="ranking",
+        targets=("native", "portable"),
+        family="ranking",
+        options={
+            "shared_inputs": (
+                list[str],
+                Field(default=[], description="A job sets it from the config or the requests."),
+            )
+        },
+    ),
     # Feature columns
     Pass(
         "fuse_columns",

@@ -59,6 +59,11 @@ class Config(StrictModel):
     outputs: list[str] | None = Field(
         default=None, min_length=1, description="A frozen graph's outputs. By default, inferred."
     )
+    shared_inputs: list[str] | None = Field(
+        default=None,
+        max_length=10_000,
+        description="Inputs that repeat for each of a user's candidates. By default, inferred.",
+    )
     rtol: float = Field(default=1e-4, ge=0, description="Relative tolerance for float outputs.")
     atol: float = Field(default=1e-5, ge=0, description="Absolute tolerance for float outputs.")
     benchmark: bool = Field(default=True, description="Whether to time the result.")

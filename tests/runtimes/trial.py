@@ -36,7 +36,9 @@ def recommender():
     history = tf.concat(birnn(Cell(19), Cell(8, 1, True), sequences(), lengths())[0], 2)
     features = [tf1.feature_column.input_layer(words, columns), tf.reduce_max(history, 1)]
     logits = layer(tf.tanh(layer(tf.nn.relu(layer(tf.concat(features, 1), 37)), 16)), 5)
+    user = tf.tanh(placeholder("user", [None, 4, 5]))
     return {
+        "interest": tf.einsum("btd,bd->bt", user, logits),
         "history": history,
         "attention": tf.nn.softmax(placeholder("scores", [None, None])),
         "probabilities": tf.nn.softmax(logits),
@@ -47,13 +49,15 @@ def recommender():
 def draw_request(rows):
     words = strings([f"word {row}" * (row % 9) for row in range(1, rows + 1)])
     row_lengths = np.arange(3, 3 + rows, dtype=np.int32) % 13
-    return request(row_lengths, 12, city=words, item=words[::-1], scores=floats(rows, 21))
+    numbers = {"scores": floats(rows, 21), "user": floats(rows, 4, 5)[np.arange(rows) // 4]}
+    return request(row_lengths, 12, city=words, item=words[::-1], **numbers)
 
 
 def optimized(work, targets):
     source, used = export(recommender, work), set()
     for target in targets:
-        opweld.optimize(source.path, work / target, opweld.Config(target=target, benchmark=False))
+        config = opweld.Config(target=target, benchmark=False, shared_inputs=["user"])
+        opweld.optimize(source.path, work / target, config)
         graph = (work / target / "model/saved_model.pb").read_bytes()
         used |= {n.op for n in SavedModel.FromString(graph).meta_graphs[0].graph_def.node}
     missing = {"VarHandleOp", *definitions_in(build("ops"))} - used

@@ -36,6 +36,7 @@ def optimize(
     ] = None,
     target: options.TargetName = None,
     outputs: options.OutputNames = None,
+    shared_inputs: options.SharedInputs = None,
     passes: options.PassNames = None,
     config: options.ConfigFile = None,
     recipe: options.Recipes = None,
@@ -77,7 +78,9 @@ def optimize(
     else:
         raise typer.BadParameter("expected one model and a folder: opweld optimize MODEL -o OUT")
     with command():
-        settings = options.build_config(config, target, passes, outputs, benchmark, clients)
+        settings = options.build_config(
+            config, target, passes, outputs, benchmark, clients, shared_inputs
+        )
         protect_inputs(out, [config] if config else [])
         # Imported here so that --help needs no NumPy.
         from opweld.pipeline.job import Job, run

@@ -25,6 +25,10 @@ OutputNames = Annotated[
     list[str] | None,
     typer.Option("--outputs", metavar="A:0,B:0", help="A frozen graph's output tensors."),
 ]
+SharedInputs = Annotated[
+    list[str] | None,
+    typer.Option("--shared-inputs", metavar="A,B", help="Inputs that repeat for each candidate."),
+]
 Recipes = Annotated[list[Path] | None, typer.Option("--recipe", help="A recipe to apply.")]
 OpLibraries = Annotated[
     list[Path] | None, typer.Option("--op-library", help="A library of your own TensorFlow ops.")
@@ -38,11 +42,14 @@ def build_config(
     outputs: list[str] | None = None,
     benchmark: bool | None = None,
     clients: int | None = None,
+    shared_inputs: list[str] | None = None,
 ) -> Config:
     base = _read(file) if file else Config()
     overrides: dict[str, Any] = {"target": target, "benchmark": benchmark, "clients": clients}
     if outputs:
         overrides["outputs"] = _split(outputs)
+    if shared_inputs:
+        overrides["shared_inputs"] = _split(shared_inputs)
     if passes:
         options = {entry.name: entry.options for entry in base.passes or ()}
         overrides["passes"] = [{"name": n, "options": options.get(n, {})} for n in _split(passes)]

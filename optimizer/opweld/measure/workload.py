@@ -12,6 +12,7 @@ from opweld.backend import Arrays, Sample, Sampler, Signature
 from opweld.errors import LimitError
 from opweld.measure.reference import Reference
 from opweld.measure.requests import DEFAULT_SIGNATURE
+from opweld.sharing.layouts import Layout
 
 # The parts of a sparse or ragged value cannot be resized one by one.
 _COMPOSITE_PARTS = ("/indices", "/dense_shape", "row_splits")
@@ -24,6 +25,8 @@ class Workload:
     signature: str
     origin: Literal["requests", "generated"]
     samples: Mapping[int | None, Sample]
+    # For a ranking model: requests in which each row is another user's.
+    all_different: "Workload | None" = None
 
     @property
     def largest(self) -> "Workload":
@@ -37,20 +40,51 @@ def choose_workload(
     sampler: Sampler,
     sampled: Collection[str],
     batch_sizes: Sequence[int],
+    layouts: Mapping[str, Layout],
 ) -> Workload | None:
-    """The first choice that the original runs at every size, else the one it runs at most.
-
-    `sampled` names the signatures that `sampler` can serve. Every choice is recorded in
-    `reference`, so whatever is timed gets verified too.
-    """
+    """`sampled` names the signatures that `sampler` can serve. Every choice is recorded in
+    `reference`, so whatever is timed gets verified too."""
     batches = sorted(set(batch_sizes))
+    chosen = _choose(reference, signatures, requests, sampler, sampled, batches, layouts)
+    if (
+        not chosen
+        or chosen.signature not in sampled
+        or not layouts[chosen.signature].takes_any_users
+    ):
+        return chosen
+    name, several = chosen.signature, [batch for batch in chosen.samples if batch and batch > 1]
+    feeds = _generated(sampler, name, several, layouts[name], all_different=True)
+    different = _running(reference, _workload(name, "generated", feeds))
+    return replace(chosen, all_different=different if different.samples else None)
+
+
+def _running(reference: Reference, workload: Workload) -> Workload:
+    samples = {batch: s for batch, s in workload.samples.items() if reference.record([s])}
+    return replace(workload, samples=samples)
+
+
+def _choose(
+    reference: Reference,
+    signatures: Mapping[str, Signature],
+    requests: Sequence[Sample],
+    sampler: Sampler,
+    sampled: Collection[str],
+    batches: Sequence[int],
+    layouts: Mapping[str, Layout],
+) -> Workload | None:
+    """The first choice that the original runs at every size, else the one it runs at most."""
     own = typical_request(requests) if requests else None
     names = [name for name in sorted(sampled, key=_preference) if not own or name == own.signature]
-    generated = (_workload(name, "generated", _generated(sampler, name, batches)) for name in names)
+    generated = (
+        _workload(name, "generated", _generated(sampler, name, batches, layouts[name]))
+        for name in names
+    )
     best = Workload(own.signature, "requests", {None: own}) if own else None
-    resized = _resized(own, signatures[own.signature], batches) if own else []
+    resized = (
+        _resized(own, signatures[own.signature], batches, layouts[own.signature]) if own else []
+    )
     for choice in chain(resized, generated):
-        running = {batch: s for batch, s in choice.samples.items() if reference.record([s])}
+        running = _running(reference, choice).samples
         if running and len(running) == len(choice.samples):
             return choice
         if len(running) > (len(best.samples) if best else 0):
@@ -58,18 +92,31 @@ def choose_workload(
     return best
 
 
-def _resized(request: Sample, signature: Signature, batches: Sequence[int]) -> Iterator[Workload]:
-    for axes in batch_axes(request.feeds, signature):
-        feeds = {batch: resize(request.feeds, axes, batch) for batch in batches}
+def _resized(
+    request: Sample, signature: Signature, batches: Sequence[int], layout: Layout
+) -> Iterator[Workload]:
+    for axes in batch_axes(layout.candidates(request.feeds), signature):
+        feeds = {
+            batch: resize(request.feeds, axes, batch) | layout.recounted(request.feeds, batch)
+            for batch in batches
+        }
         yield _workload(request.signature, "requests", feeds)
 
 
-def _generated(sampler: Sampler, signature: str, batches: Sequence[int]) -> dict[int, Arrays]:
+def _generated(
+    sampler: Sampler,
+    signature: str,
+    batches: Sequence[int],
+    layout: Layout,
+    all_different: bool = False,
+) -> dict[int, Arrays]:
     """Leaves out the batch sizes at which a request would be too large to make."""
     feeds = {}
     for batch in batches:
         with suppress(LimitError):
-            feeds[batch] = sampler.typical(signature, batch)
+            typical = sampler.typical(signature, batch)
+            owners = np.arange(layout.rows(typical)) * all_different
+            feeds[batch] = layout.with_users(typical, owners)
     return feeds
 
 

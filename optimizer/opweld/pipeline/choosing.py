@@ -18,7 +18,7 @@ from opweld.pipeline.candidates import Candidate
 from opweld.pipeline.hotspots import hotspots
 from opweld.pipeline.search import Searcher
 from opweld.pipeline.workshop import Workshop
-from opweld.report.schema import Benchmark, Profile, RecipeTiming, Search
+from opweld.report.schema import Benchmark, Profile, RecipeTiming, Search, Timing
 
 _BENCHMARK_SECONDS = 1.0
 _MOST_RECIPES_TIMED = 4
@@ -112,6 +112,7 @@ def _measure(
         clients=runner.config.clients,
         disturbed=benchmark.was_disturbed(runner),
         timings=benchmark.timings(workload, races),
+        all_different=_time_all_different(workshop, workload.all_different, chosen),
         recipes=list(_time_recipes(workshop, workload, chosen)),
         footprints={k: benchmark.footprint(runner, s, largest) for k, s in sources.items()},
         profiles=[
@@ -120,6 +121,14 @@ def _measure(
         ],
         hotspots=hotspots(after, workshop.builder.account(chosen.reports)),
     )
+
+
+def _time_all_different(
+    workshop: Workshop, workload: Workload | None, chosen: Candidate
+) -> list[Timing]:
+    if workload is None:
+        return []
+    return benchmark.timings(workload, _race(workshop, workload, workshop.reference.source, chosen))
 
 
 def _time_recipes(

@@ -21,6 +21,7 @@ from opweld.pipeline import describe, intake, output
 from opweld.pipeline.candidates import Builder, Candidate
 from opweld.pipeline.choosing import Progress, best_result
 from opweld.pipeline.plan import make_plan
+from opweld.pipeline.users import find_users
 from opweld.pipeline.workshop import Workshop
 from opweld.report.page import render_page
 from opweld.report.schema import Report
@@ -84,12 +85,14 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         model = intake.load(source, job.config, scratch, libraries, job.limits)
         ignored: set[str] = set()
         own = decode_bodies(bodies, model.signatures, ignored)
+        users = find_users(model, own, job.config, plan)
+        plan = users.told_to(plan)
         progress("sample")
         reference = Reference(runner, source)
-        baseline = intake.record(reference, model, own, job.config)
+        baseline = intake.record(reference, model, own, job.config, users.layouts)
         if ignored and job.requests:
             baseline.warnings.append(ignored_keys_warning(job.requests.name, ignored))
-        notes = list(model.notes)
+        notes = [*model.notes, *users.notes]
         if job.recipes and source.format == "tensorflow":
             verify_recipes = pkgutil.resolve_name(_VERIFY_RECIPES)
             checked = verify_recipes(model, job.recipes, own, runner, job.config, scratch)
@@ -117,6 +120,7 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         config=job.config.model_dump(mode="json"),
         passes=builder.account(candidate.reports),
         chosen_passes=list(candidate.steps),
+        shared_inputs=users.shared,
         ops_before=describe.most_first(model.op_counts()),
         ops_after=describe.most_first(candidate.op_counts),
         verification=candidate.verification,

@@ -177,6 +177,8 @@ class Benchmark(BaseModel):
     timings: list[Timing]
     # At the largest batch size, under the runtime's default threads.
     default_threads: Timing | None = None
+    # For a ranking model: generated requests in which each row is another user's.
+    all_different: list[Timing] = []
     recipes: list[RecipeTiming] = []
     # By "original" and "optimized".
     footprints: dict[str, Footprint] = {}
@@ -225,6 +227,8 @@ class Report(BaseModel):
     passes: list[PassReport]
     # As `passes` in a config, they give this result again without a search.
     chosen_passes: list[str] = []
+    # The inputs that were taken to repeat for each of a user's candidates.
+    shared_inputs: list[str] = []
     ops_before: dict[str, int]
     ops_after: dict[str, int]
     verification: Verification

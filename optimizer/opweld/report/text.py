@@ -60,6 +60,7 @@ def conditions(benchmark: Benchmark) -> str:
 
 def labelled_timings(benchmark: Benchmark) -> list[tuple[str, Timing]]:
     rows = [(timing.label, timing) for timing in benchmark.timings]
+    rows += [(f"{t.label}, all users different", t) for t in benchmark.all_different]
     if threaded := benchmark.default_threads:
         rows.append((f"{threaded.label}, default threads", threaded))
     return rows

@@ -60,6 +60,7 @@ def submit(
     passes: options.PassNames = None,
     recipe: options.Recipes = None,
     benchmark: Annotated[bool | None, typer.Option(help="Time the result.")] = None,
+    shared_inputs: options.SharedInputs = None,
     clients: Annotated[
         int | None, typer.Option(help="Time with this many callers at once.")
     ] = None,
@@ -80,7 +81,9 @@ def submit(
         raise typer.BadParameter("-o and --min-speedup need the job to end; drop --no-wait")
     session = Session(as_json, markdown, min_speedup)
     with session.connect(url, token, retry_seconds) as client:
-        settings = options.build_config(config, target, passes, outputs, benchmark, clients)
+        settings = options.build_config(
+            config, target, passes, outputs, benchmark, clients, shared_inputs
+        )
         if arch:
             settings = validate_config(settings.model_dump() | {"arch": arch})
         if min_speedup is not None and not settings.benchmark:

@@ -14,6 +14,7 @@ from opweld.backend import Source
 from opweld.config import Config
 from opweld.errors import ConfigError, ModelError, unknown
 from opweld.tf.io import frozen
+from opweld.tf.io.indicator import respell_indicator_products
 from opweld.tf.io.signatures import INIT_SIGNATURE, MAIN_OP_COLLECTION
 
 
@@ -41,10 +42,12 @@ class Export:
 def read_export(source: Source, config: Config) -> Export:
     if source.kind == "frozen_graph":
         outputs = source.outputs or config.outputs
-        meta, initializers, notes = frozen.wrap(_parse(source.path, GraphDef()), outputs)
-        export = Export(meta, None, initializers, notes)
+        respelled = respell_indicator_products(graph_def := _parse(source.path, GraphDef()))
+        meta, initializers, notes = frozen.wrap(graph_def, outputs)
+        export = Export(meta, None, initializers, notes + respelled)
     else:
         export = _read_saved_model(source.path, config)
+        export.notes += respell_indicator_products(export.meta.graph_def)
     _keep_signatures(export.meta, config.signatures)
     return export
 

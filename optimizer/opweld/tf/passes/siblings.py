@@ -33,7 +33,9 @@ _TRANSPOSES = {
     "BatchMatMulV2": ("adj_x", "adj_y"),
 }
 _ACTIVATIONS = UNARY_OPS | {"Cast", "LogSoftmax", "Softmax"}
-_BATCHABLE = _ACTIVATIONS | BROADCASTING_OPS | {"BiasAdd", *_TRANSPOSES}
+# Members share all but their first operand. The last names axes, which the stack moves up by one.
+_ALONG_AXES = ("GatherV2", "Transpose")
+_BATCHABLE = _ACTIVATIONS | BROADCASTING_OPS | {"BiasAdd", *_TRANSPOSES, *_ALONG_AXES}
 _HIGHEST_RANK = 5  # TensorFlow's kernels broadcast no further.
 
 
@@ -92,6 +94,11 @@ def _can_batch(node: Node) -> bool:
     ranks = [_rank(tensor) for tensor in node.inputs]
     if any(rank is None or rank >= _HIGHEST_RANK for rank in ranks):
         return False
+    if node.op in _ALONG_AXES:
+        x, *indices, axes = node.inputs
+        by_request = all(t.op not in ("Const", "Unpack") and t.rank == 1 for t in indices)
+        is_plain = not indices or not node.attr("batch_dims")
+        return x.op == "Unpack" and bool(ranks[0] and integers(axes)) and by_request and is_plain
     if node.op in _TRANSPOSES:
         # The batched op conjugates what it transposes, and has no kernel for narrow integers.
         return bool(node.dtypes[0].is_floating or node.dtypes[0] == tf.int32)
@@ -117,12 +124,29 @@ def _likeness(node: Node, unpack: Node) -> Hashable:
             return weight.dtype, weight.shape
         return tensor.node if tensor.op == "Unpack" else tensor
 
+    if node.op in _ALONG_AXES:
+        return node.op, *node.inputs[1:]
     attrs = tuple((name, value.SerializeToString()) for name, value in sorted(node.attrs.items()))
     return node.op, attrs, tuple(map(origin, _operands(node, unpack)))
 
 
 def _batch(members: Sequence[Node], unpack: Node, in_checkpoint: bool) -> Node:
     """The `Unpack` that gives the members' results."""
+    first, name = members[0], f"{members[0].name}/batched"
+    build = _along_axes if first.op in _ALONG_AXES else _on_stacks
+    batched = build(members, unpack, name, in_checkpoint)
+    return unpack.graph.add("Unpack", batched[0], num=len(members), named=f"{name}/unstack")
+
+
+def _along_axes(members: Sequence[Node], unpack: Node, name: str, _: bool) -> Node:
+    x, *indices, named = members[0].inputs
+    axes = [axis % (x.rank or 1) + 1 for axis in integers(named) or ()]
+    stacked = _restack([member.inputs[0] for member in members], axis=0)
+    moved = axes[0] if indices else [0, *axes]
+    return unpack.graph.add(members[0].op, stacked, *indices, moved, named=name)
+
+
+def _on_stacks(members: Sequence[Node], unpack: Node, name: str, in_checkpoint: bool) -> Node:
     first, graph = members[0], unpack.graph
     sides = list(zip(*(_operands(member, unpack) for member in members), strict=True))
     rank = max(_rank(side[0]) or 0 for side in sides)
@@ -131,16 +155,16 @@ def _batch(members: Sequence[Node], unpack: Node, in_checkpoint: bool) -> Node:
         _operand(side, rank, in_checkpoint, trailing=rank - 2 if channels_first and at else 0)
         for at, side in enumerate(sides)
     ]
-    name = f"{first.name}/batched"
     if first.op in _TRANSPOSES:
         adj_x, adj_y = (first.attr(flag) for flag in _TRANSPOSES[first.op])
-        batched = graph.add("BatchMatMulV2", *operands, adj_x=adj_x, adj_y=adj_y, named=name)
-    elif first.op == "BiasAdd":
-        batched = graph.add("AddV2", *operands, named=name)
-    else:
-        attrs = {k: v for k, v in first.attrs.items() if k not in opdefs.implied_attrs(first.op)}
-        batched = graph.add(first.op, *operands, named=name, **attrs)
-    return graph.add("Unpack", batched[0], num=len(members), named=f"{name}/unstack")
+        # The first version refuses batches that would broadcast.
+        is_strict = first.op == "BatchMatMul" and operands[0].rank == operands[1].rank
+        op = "BatchMatMul" if is_strict else "BatchMatMulV2"
+        return graph.add(op, *operands, adj_x=adj_x, adj_y=adj_y, named=name)
+    if first.op == "BiasAdd":
+        return graph.add("AddV2", *operands, named=name)
+    attrs = {k: v for k, v in first.attrs.items() if k not in opdefs.implied_attrs(first.op)}
+    return graph.add(first.op, *operands, named=name, **attrs)
 
 
 def _operand(side: Sequence[Tensor], rank: int, in_checkpoint: bool, trailing: int) -> Tensor:

@@ -1,0 +1,84 @@
+"""Finds the users' inputs of a ranking model: in the config, in the graph and in the requests."""
+
+import logging
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opweld.backend import Model, Sample
+from opweld.config import Config
+from opweld.errors import ConfigError, unknown
+from opweld.pipeline.candidates import NOT_A_BUG
+from opweld.pipeline.plan import Plan
+from opweld.sharing.layouts import Layout, repeated_inputs
+
+_log = logging.getLogger(__name__)
+SHARE_USERS = "share_users"
+_OPTION = "shared_inputs"
+# What reads the layouts from a graph. Named, so that a job imports only its own format.
+_LAYOUTS_OF = {"tensorflow": "opweld.tf.passes.ranking.inputs:layouts_of"}
+
+
+@dataclass(frozen=True)
+class Users:
+    # By signature.
+    layouts: Mapping[str, Layout]
+    # The inputs that the client repeats.
+    shared: list[str]
+    notes: list[str]
+
+    def told_to(self, plan: Plan) -> Plan:
+        return replace(plan, options={**plan.options, SHARE_USERS: {_OPTION: self.shared}})
+
+
+def find_users(model: Model, requests: Sequence[Sample], config: Config, plan: Plan) -> Users:
+    spread = _spread_by_graph(model)
+    named = plan.options.get(SHARE_USERS, {}).get(_OPTION) or config.shared_inputs
+    shared, notes = _keys(model, named or ()), []
+    unspread = [name for name in model.signatures if not spread.get(name)]
+    if SHARE_USERS not in plan.steps:
+        notes = [f"`shared_inputs` has no effect without the pass {SHARE_USERS}."] * bool(shared)
+    elif named is None:
+        asked = ([r.feeds for r in requests if r.signature == name] for name in unspread)
+        shared = sorted({key for feeds in asked for key in repeated_inputs(feeds)})
+        several = any(len(model.signatures[name].inputs) > 1 for name in unspread)
+        notes = [_finding(shared, requests)] * several
+    layouts = {
+        name: replace(
+            spread.get(name, Layout()), repeated=tuple(k for k in shared if k in s.inputs)
+        )
+        for name, s in model.signatures.items()
+    }
+    return Users(layouts, shared, notes)
+
+
+def _spread_by_graph(model: Model) -> Mapping[str, Layout]:
+    try:
+        finder = _LAYOUTS_OF.get(model.format)
+        return dict(pkgutil.resolve_name(finder)(model)) if finder else {}
+    except NOT_A_BUG:
+        raise
+    except Exception:
+        # The graph may be one that does not run, which the next step will say in its own words.
+        _log.info("The users' inputs could not be found", exc_info=True)
+        return {}
+
+
+def _keys(model: Model, names: Sequence[str]) -> list[str]:
+    """A frozen graph's keys end in ":0", which may be left out."""
+    offered = {key for signature in model.signatures.values() for key in signature.inputs}
+    keys = {f"{name}:0" if f"{name}:0" in offered else name for name in names}
+    for key in sorted(keys - offered):
+        raise ConfigError(f"shared_inputs: {unknown('input', key, offered)}")
+    return sorted(keys)
+
+
+def _finding(shared: Sequence[str], requests: Sequence[Sample]) -> str:
+    if shared:
+        return f"Your requests repeat these shared inputs in each user's rows: {', '.join(shared)}."
+    if any(Layout().rows(request.feeds) > 1 for request in requests):
+        return "No shared inputs were found: your requests repeat no user's inputs in their rows."
+    return (
+        "If clients repeat a user's inputs for each candidate, real requests of several rows would"
+        " let us look for them, and compute them once. Or name them in `shared_inputs`."
+    )

@@ -1,0 +1,123 @@
+"""Which inputs of a request are its users', and how to give a request other users."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Feeds = Mapping[str, NDArray[Any]]
+
+# Inputs of one user split a request into no more than this many times the parts of the first.
+_MOST_EXTRA_USERS = 1.5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Keys of one signature. All other inputs are the candidates'."""
+
+    # The client repeats these in each candidate's row.
+    repeated: tuple[str, ...] = ()
+    # These have a row for each user, and the graph spreads them.
+    per_user: tuple[str, ...] = ()
+    # It gives each candidate's user.
+    index: str | None = None
+    # It gives the number of candidates: of each user, or as one number, of all alike.
+    counts: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.repeated or self.per_user)
+
+    @property
+    def takes_any_users(self) -> bool:
+        return bool(self.repeated or self.index or self.counts)
+
+    def candidates(self, feeds: Feeds) -> dict[str, NDArray[Any]]:
+        """The inputs that have a row for each candidate, repeated ones included."""
+        return {k: x for k, x in feeds.items() if k not in (*self.per_user, self.counts)}
+
+    def rows(self, feeds: Feeds) -> int:
+        sizes = Counter(len(x) for x in self.candidates(feeds).values() if x.ndim)
+        return sizes.most_common(1)[0][0] if sizes else 0
+
+    def with_users(self, feeds: Feeds, owners: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """`feeds` has as many different users as candidates, and `owners` picks from them."""
+        users, changed = int(owners.max(initial=0)) + 1, dict(feeds)
+        for key, x in feeds.items():
+            if key == self.index and x.size == len(owners):
+                changed[key] = owners.astype(x.dtype).reshape(x.shape)
+            elif key == self.counts:
+                changed[key] = _counted(owners, users, x)
+            elif key in self.repeated and x.ndim and len(x) == len(owners):
+                changed[key] = x[owners]
+            elif key in self.per_user and x.ndim and len(x) == len(owners):
+                changed[key] = x[:users]
+        return changed
+
+    def recounted(self, feeds: Feeds, rows: int) -> dict[str, NDArray[Any]]:
+        """The counts for a request whose candidates were cut or repeated to `rows`."""
+        if (counts := feeds.get(self.counts or "")) is None:
+            return {}
+        users = len(counts) if counts.ndim else len(np.atleast_1d(feeds[self.per_user[0]]))
+        owners = np.resize(np.repeat(np.arange(users), counts.ravel().clip(0, rows)), rows)
+        return {self.counts or "": _counted(owners, users, counts)}
+
+    def variants(self, feeds: Feeds) -> Iterator[dict[str, NDArray[Any]]]:
+        """One user; several, of whom one comes back; all different; and users nearly the same."""
+        rows = np.arange(self.rows(feeds))
+        several = rows * 4 // max(len(rows), 1) % 3
+        for owners in (rows * 0, several, rows):
+            yield self.with_users(feeds, owners)
+        if len(self.repeated) > 1:
+            key = self.repeated[len(rows) % len(self.repeated)]
+            yield self.with_users(feeds, rows * 0) | {k: x for k, x in feeds.items() if k == key}
+
+
+def _counted(owners: NDArray[Any], users: int, like: NDArray[Any]) -> NDArray[Any]:
+    if not like.ndim:
+        return np.array(len(owners) // max(users, 1), like.dtype)
+    return (
+        np.bincount(owners, minlength=users).astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1))
+    )
+
+
+def repeated_inputs(requests: Sequence[Feeds]) -> list[str]:
+    """The inputs that are the same for all of a user's candidates, in requests to one signature.
+
+    The input that repeats the most values, mostly the history, tells users apart. Others join it if
+    they change where it does. A candidate's flag repeats too, but would split each user in two.
+    """
+    batches = [codes for codes in map(_row_codes, requests) if codes]
+    widths = {k: x[:1].size for feeds in requests for k, x in feeds.items() if x.ndim and len(x)}
+
+    def showing(key: str) -> list[dict[str, NDArray[Any]]]:
+        return [b for b in batches if key in b and 2 * _users([b], [key]) <= len(b[key])]
+
+    if not (repeating := [key for key in sorted(widths) if showing(key)]):
+        return []
+    leader = max(repeating, key=lambda key: widths[key] * sum(len(b[key]) for b in showing(key)))
+    evidence, found = showing(leader), [leader]
+    most = _MOST_EXTRA_USERS * _users(evidence, found)
+    for key in sorted(repeating, key=lambda key: _users(evidence, [leader, key])):
+        if key != leader and _users(evidence, [*found, key]) <= most:
+            found.append(key)
+    # Copies of one example are no ranking request.
+    return sorted(found) if any(set(batch) - set(found) for batch in evidence) else []
+
+
+def _row_codes(feeds: Feeds) -> dict[str, NDArray[Any]]:
+    """For each input of a batch, numbers that are equal where its rows are."""
+    rows, codes = Layout().rows(feeds), {}
+    for key, x in feeds.items():
+        if rows > 1 and x.ndim and len(x) == rows:
+            seen: dict[object, int] = {}
+            texts = (tuple(r) if x.dtype == object else r.tobytes() for r in x.reshape(rows, -1))
+            codes[key] = np.array([seen.setdefault(text, len(seen)) for text in texts])
+    return codes
+
+
+def _users(batches: Sequence[Feeds], keys: Sequence[str]) -> int:
+    columns = ([batch[key].tolist() for key in keys if key in batch] for batch in batches)
+    return sum(len(set(zip(*each, strict=True))) for each in columns)

@@ -1,0 +1,117 @@
+"""Multiplies each candidate by its user's matrix without a copy of that matrix for each."""
+
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from opweld.plans.ranking import IndexedProduct, indexed_product
+from opweld.tf.graph.fused import Output, add_plan
+from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.nodes import Node, Tensor
+from opweld.tf.graph.patterns import Var, match, op
+from opweld.tf.graph.rewriting import Replacement, rule
+from opweld.tf.graph.shape_rules import integers
+from opweld.tf.graph.weights import weight_of
+from opweld.tf.passes.ranking.meanings import BATCH_MATMULS, meaning_of
+from opweld.tf.passes.ranking.sizes import Size, size_of, vector
+
+_PRODUCTS = (*BATCH_MATMULS, "Einsum")
+
+
+@dataclass(frozen=True)
+class _Product:
+    node: Node
+    plan: IndexedProduct
+    x: Tensor
+    y: Tensor
+    index: Tensor
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+
+def _products(graph: Graph) -> Iterator[_Product]:
+    for node in graph.find(*_PRODUCTS):
+        if len(node.inputs) == 2 and (found := _product(node, 0) or _product(node, 1)):
+            yield found
+
+
+def _product(node: Node, at: int) -> _Product | None:
+    gather, y = node.inputs[at].node, node.inputs[1 - at]
+    # If anything else needs the copy, the products may as well be fused with that.
+    if gather.op != "GatherV2" or any(user.op not in _PRODUCTS for user in gather.users):
+        return None
+    x, index, axes = gather.inputs
+    if weight_of(x) or gather.attr("batch_dims") or index.rank != 1 or index.op == "Const":
+        return None
+    if {x.dtype, y.dtype, node.dtypes[0]} != {tf.float32} or index.dtype.size < 4:
+        return None
+    if node.graph.guards.is_gated(node) or (node.op == "Einsum" and b"." in node.attr("equation")):
+        return None
+    if not (axis := integers(axes)) or not (meaning := meaning_of(node)):
+        return None
+    labels = [meaning.inputs[at][1], meaning.inputs[1 - at][1], meaning.outputs[0][1]]
+    letters = dict(zip(dict.fromkeys([*labels[0], *labels[1]]), string.ascii_letters, strict=False))
+    left, right, result = ("".join(letters[label] for label in each) for each in labels)
+    if not (plan := indexed_product(left, right, result, rows=left[axis[0]])):
+        return None
+    return _Product(node, replace(plan, broadcasts=meaning.broadcasts), x, y, index)
+
+
+@rule("products read their user's matrix in place", _products)
+def read_in_place(product: _Product) -> Replacement:
+    """The candidates come first in the op's tensors, as the fused ops around it hold them."""
+    plan, result = product.plan, product.node[0]
+    given = _unclamped(product.index, product.x, plan.x.index("n"))
+    y_axes, axes = ("n" + each.replace("n", "") for each in (plan.y, plan.result))
+    dims = [(result.dims or ())[plan.result.index(letter)] for letter in axes]
+    inputs = [product.x, _arranged(product.y, plan.y, y_axes), given or product.index]
+    arranged = replace(plan, y=y_axes, result=axes, lenient=given is not None)
+    fused = add_plan(result.node.graph, arranged, inputs, [Output(dims)])
+    return Replacement({result: _arranged(fused[0], axes, plan.result)})
+
+
+def _arranged(x: Tensor, have: str, want: str) -> Tensor:
+    return x if have == want else x.node.graph.add("Transpose", x, list(map(have.index, want)))[0]
+
+
+def _unclamped(index: Tensor, x: Tensor, axis: int) -> Tensor | None:
+    """The indicator, if `index` is that with 0 for whatever is no user of `x`."""
+    given = Var("given")
+    users = Var("users", where=lambda count: count.items == (x.dims or ())[axis : axis + 1])
+    is_user = op.LogicalAnd(op.GreaterEqual(given, 0), op.Less(given, users))
+    found = match(op.SelectV2(is_user, given, 0), index)
+    return found[given] if found else None
+
+
+@rule("products take a single user's candidates at once", _products)
+def group_candidates(product: _Product) -> Replacement | None:
+    """In stock ops: the candidates are one group if all have the same user, else a group each."""
+    plan, graph, index, y = product.plan, product.node.graph, product.index, product.y
+    x_sizes, y_sizes = (
+        [size for size, letter in zip(t.dims or (), axes, strict=True) if letter not in "kmnp"]
+        for t, axes in ((product.x, plan.x), (y, plan.y))
+    )
+    # An einsum does not broadcast its other axes.
+    if plan.broadcasts and x_sizes != y_sizes:
+        return None
+    at, sizes = plan.y.index("n"), [size_of(y, axis) for axis in range(len(plan.y))]
+    rows: Size = graph.add("Size", index)[0]
+    if plan.broadcasts:
+        both = graph.add("BroadcastArgs", vector(graph, [rows]), vector(graph, [sizes[at]]))[0]
+        index, rows = graph.add("BroadcastTo", index, both)[0], graph.add("Squeeze", both)[0]
+        y = graph.add("BroadcastTo", y, vector(graph, [*sizes[:at], rows, *sizes[at + 1 :]]))[0]
+    is_one = graph.add("Equal", graph.add("Size", graph.add("Unique", index)[0])[0], 1)[0]
+    groups, each = (graph.add("SelectV2", is_one, *pair)[0] for pair in ((1, rows), (rows, 1)))
+    users = graph.add("Slice", index, [0], vector(graph, [groups]))[0]
+    x = graph.add("GatherV2", product.x, users, plan.x.index("n"))[0]
+    y = graph.add("Reshape", y, vector(graph, [*sizes[:at], groups, each, *sizes[at + 1 :]]))[0]
+    equation = f"{plan.x},{plan.y.replace('n', 'nr')}->{plan.result.replace('n', 'nr')}"
+    grouped = graph.add("Einsum", [x, y], equation=equation)[0]
+    at = plan.result.index("n")
+    merged = [size_of(grouped, axis) for axis in range(len(plan.result) + 1)]
+    merged[at : at + 2] = [rows]
+    return Replacement({product.node[0]: graph.add("Reshape", grouped, vector(graph, merged))[0]})

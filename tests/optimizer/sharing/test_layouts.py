@@ -1,0 +1,49 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opweld.sharing.layouts import Layout, repeated_inputs
+
+
+def request(owners, seed=0):
+    random, rows = np.random.default_rng(seed), len(owners)
+    return {
+        "history": random.integers(0, 99, (rows, 20))[owners],
+        "country": np.array([b"a", b"b"], object)[np.array(owners) % 2],
+        "item": np.arange(rows),
+        "on_sale": np.arange(rows) % 2 == 1,
+        "temperature": np.float32(1),
+    }
+
+
+@given(st.lists(st.integers(4, 9), min_size=1, max_size=4))
+def test_the_users_inputs_are_told_from_a_candidates_flag(runs):
+    owners = np.repeat(np.arange(len(runs)), runs)
+    requests = [request([0]), request(owners), request(np.arange(30))]
+    assert repeated_inputs(requests) == ["country", "history"]
+
+
+def test_nothing_is_inferred_without_evidence():
+    copies = {key: x[[0] * 9] for key, x in request([0, 1]).items() if x.ndim}
+    assert repeated_inputs([]) == repeated_inputs([request([0]), copies]) == []
+
+
+def test_variants_have_one_several_and_all_different_users():
+    layout, feeds = Layout(repeated=("history", "item")), request(np.arange(8))
+    users = [
+        len({(h.tobytes(), i) for h, i in zip(v["history"], v["item"], strict=True)})
+        for v in layout.variants(feeds)
+    ]
+    assert users == [1, 3, 8, 8]
+
+
+def test_an_index_or_counts_follow_the_users():
+    feeds = {"user": np.arange(4), "item": np.arange(4), "by": np.zeros(4, np.int32)}
+    owners = np.array([0, 0, 1, 0])
+
+    indexed = Layout(per_user=("user",), index="by").with_users(feeds, owners)
+    counted = (layout := Layout(per_user=("user",), counts="by")).with_users(feeds, owners)
+
+    assert (indexed["user"].tolist(), indexed["by"].tolist()) == ([0, 1], [0, 0, 1, 0])
+    assert (counted["user"].tolist(), counted["by"].tolist()) == ([0, 1], [3, 1])
+    assert layout.recounted(counted, 9)["by"].tolist() == [7, 2]
