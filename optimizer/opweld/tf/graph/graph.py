@@ -248,6 +248,12 @@ class Graph:
         graph._name_counts = self._name_counts.copy()
         return graph
 
+    def rename(self, node: Node, name: str) -> None:
+        """Gives a live node a name, unless another has it."""
+        if name not in self.nodes and self.nodes.get(node.name) is node:
+            self.nodes[name] = self.nodes.pop(node.name)
+            node.name = name
+
     def unused_name(self, hint: str) -> str:
         name = hint
         while name in self.nodes:

@@ -101,6 +101,7 @@ def rewrite(graph: Graph, context: PassContext, *rules: Rule[Any]) -> int:
 def _sweep(graph: Graph, context: PassContext, rule: Rule[Any]) -> int:
     changed, successors = 0, dict[Tensor, Tensor]()
     graph.prune()
+    originals = set(graph.nodes.values())
     for place in rule.places(graph):
         known, assumed = len(graph.nodes), graph.assumed
         try:
@@ -119,6 +120,12 @@ def _sweep(graph: Graph, context: PassContext, rule: Rule[Any]) -> int:
             context.rewrote(what, count)
         changed += 1
     graph.prune()
+    # Callers of a frozen graph may fetch any tensor, so one that is still there keeps its name.
+    for old, new in successors.items():
+        is_fresh = new.node not in originals and new.op != "Const"
+        if is_fresh and len(old.node.dtypes) == 1 and new.index == 0:
+            graph.rename(new.node, old.node.name)
+            originals.add(new.node)
     return changed
 
 

@@ -53,6 +53,9 @@ def _sources(tensor: Tensor, inputs: Mapping[str, Tensor]) -> set[str]:
 def _role(source: Tensor, default: str) -> str:
     used = list(uses(source))
     ops = {user.op for user, _ in used}
+    # Row ids are subtracted too, by the check that they are sorted.
+    if default == "row_ids" and any(u.op == "RaggedTensorToTensor" and at > 3 for u, at in used):
+        return default
     # Offsets are subtracted from each other, or handed to a ragged op, without being summed.
     subtracted = {(user, 1 - at) for user, at in used if user.op == "Sub"}.intersection(used)
     if subtracted or "UpperBound" in ops or any(_takes_splits(*use) for use in used):

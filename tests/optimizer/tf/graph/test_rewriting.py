@@ -73,3 +73,9 @@ def test_an_heir_takes_an_effects_place_in_the_order(guards_the_input):
     [heir] = graph.find("Abs")
     assert graph.find("Assert") == [first, last]
     assert first in ancestors([heir]) and last.controls == [heir]
+
+
+def test_a_new_node_takes_the_name_of_the_one_that_it_replaces():
+    graph = negated_twice(tf.float32)
+    rewrite(graph, PassContext(), rule("", -op.Neg(X))(lambda f: graph.add("Abs", f[X])[0]))
+    assert graph.nodes["outer0"].op == "Abs"
