@@ -118,9 +118,11 @@ def run_compiler(machine: str, arguments: Sequence[str | Path]) -> str:
         [*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False
     )
     if done.returncode:
+        # Warnings may come first, and be many.
+        start = max(0, done.stderr.find("error") - 300)
         raise CompilerError(
             f"{compiler[0]} could not build the kernels; `--target portable` needs no compiler.\n"
-            f"{done.stderr[:4000]}"
+            f"{done.stderr[start : start + 4000]}"
         )
     return done.stdout
 
@@ -194,7 +196,7 @@ def _precompile(header: Path, units: Sequence[Unit]) -> None:
     names = map(_object_name, units)
     missing = [n for n in names if not prebuilt(n) and not _cache_path(n).exists()]
     if len(missing) >= _WORTH_PRECOMPILING:
-        arguments = [*units[0].flags, "-x", "c++-header", str(header), "-o", f"{header}.gch"]
+        arguments = [*units[0].flags, "-c", "-x", "c++-header", str(header), "-o", f"{header}.gch"]
         run_compiler(units[0].machine, arguments)
 
 

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 #include <cstdlib>
-#include <memory>
 #include <new>
+#include <utility>
 
 namespace opweld {
 
@@ -19,20 +19,24 @@ class Buffer {
   explicit Buffer(int64_t count) {
     if (count < 0 || count > (int64_t{1} << 48)) throw std::bad_alloc();
     // malloc has a per-thread cache, which aligned_alloc goes around.
-    memory_.reset(std::malloc(count * sizeof(float) + kLine));
+    memory_ = std::malloc(count * sizeof(float) + kLine);
     if (!memory_) throw std::bad_alloc();
   }
+  Buffer(Buffer&& other) noexcept : memory_(std::exchange(other.memory_, nullptr)) {}
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(memory_, other.memory_);
+    return *this;
+  }
+  ~Buffer() { std::free(memory_); }
 
   float* data() const {
-    return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), kLine));
+    return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(memory_), kLine));
   }
 
  private:
   static constexpr int64_t kLine = 64;
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-  std::unique_ptr<void, Free> memory_;
+  // Not a `unique_ptr`: each vector path of each kernel would have to read <memory>.
+  void* memory_ = nullptr;
 };
 
 }  // namespace opweld
