@@ -29,7 +29,7 @@ test-arm: build/arm/.unpacked ## Serve an optimized model in aarch64 TensorFlow,
 	@$(NEED) g++ g++-aarch64-linux-gnu qemu-user
 	OPWELD_CROSS_COMPILE=1 $(BIN)/python -m tests.arm.check build/arm
 
-test-runtimes: system $(VENV)/.installed-dev ## Serve a result on TensorFlow 2.15 to 2.22 and old Linux
+test-runtimes: system $(VENV)/.installed-dev ## Serve results on each supported runtime, and old Linux
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m tests.runtimes.check build/runtimes $(ARGS)
 
 FUZZ_SECONDS ?= 600

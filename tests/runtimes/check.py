@@ -1,6 +1,6 @@
 """`make test-runtimes`: serves results on each TensorFlow release, and on an old Linux.
 
-python -m tests.runtimes.check FOLDER [RELEASE... | systems]     FOLDER keeps what is installed
+python -m tests.runtimes.check FOLDER [RELEASE | systems | onnx]...     FOLDER keeps the installs
 """
 
 import os
@@ -27,6 +27,8 @@ HERE = platform.machine()
 OLD_TOOLS = ("gxx_linux-64=9.5", "sysroot_linux-64=2.28")
 NEW_TOOLS = ("gxx_linux-64=16", "sysroot_linux-64=2.39")
 OLD_LIBRARIES = ("libstdcxx-ng=8", "libgcc-ng=8")
+ONNXRUNTIME_CPP = ("onnxruntime-cpp=1.24.2=*cpu",)
+OLDEST_ONNXRUNTIME = ("onnxruntime==1.17.3", "numpy<2")
 
 
 class NotInstalledError(Exception):
@@ -57,10 +59,23 @@ def tensorflow_of(release, folder):
 def conda(packages, folder):
     if HERE != "x86_64" or not shutil.which("micromamba"):
         raise NotInstalledError("it needs micromamba on x86-64")
-    prefix = folder / "-".join(packages).replace("=", "-")
+    prefix = folder / "-".join(packages).replace("=", "-").replace("*", "")
     return installed(
         prefix, ["micromamba", "create", "-yp", prefix, "-c", "conda-forge", *packages]
     )
+
+
+def in_onnxruntime(folder):
+    """Runs the binding's tests, with what those of them need that are otherwise skipped."""
+    oldest = folder / "onnxruntime-1.17"
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", oldest]
+    variables = {
+        "OPWELD_TEST_OLDEST_ONNXRUNTIME": installed(oldest, [*pip, *OLDEST_ONNXRUNTIME]),
+        "OPWELD_TEST_ONNXRUNTIME_CPP": conda(ONNXRUNTIME_CPP, folder),
+    }
+    pytest = [sys.executable, "-m", "pytest", "-q", "tests/optimizer/kernels/test_onnxruntime.py"]
+    subprocess.run(pytest, env=os.environ | variables, check=True)
+    return "the oldest release, the installed one, and C++"
 
 
 class Checks:
@@ -120,6 +135,8 @@ def main(folder, work, chosen):
     for tools in ((), OLD_TOOLS, NEW_TOOLS) if "systems" in chosen else ():
         builder = " ".join(tools) or "this machine"
         rows.append((f"glibc 2.28, built by {builder}", checks.on_old_linux, tools))
+    if "onnx" in chosen:
+        rows.append(("ONNX Runtime", in_onnxruntime, folder))
     for name, check, argument in rows:
         try:
             outcome = f"the same outputs from {check(argument)}"
@@ -133,5 +150,5 @@ def main(folder, work, chosen):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
-        chosen = sys.argv[2:] or [*RELEASES, "systems"]
+        chosen = sys.argv[2:] or [*RELEASES, "systems", "onnx"]
         sys.exit(main(Path(sys.argv[1]).resolve(), Path(work), chosen))

@@ -83,7 +83,9 @@ OPWELD_INLINE void store(float* to, Vec x, int count) {
 
 // a * b + c, rounded once where the path has the instruction.
 OPWELD_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if defined(__AVX512F__)
+#if defined(__FMA__) && __clang_major__ >= 17
+  return __builtin_elementwise_fma(a, b, c);
+#elif defined(__AVX512F__)
   return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, /*current rounding*/ 4);
 #elif defined(__AVX2__)
   return __builtin_ia32_vfmaddps256(a, b, c);
