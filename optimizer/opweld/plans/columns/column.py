@@ -34,6 +34,8 @@ class Sparse(Step):
     batch_rank: int = 1
     # Whether indices must be in range, in order and distinct, as `SparseToDense` demands.
     validated: bool = False
+    # If given, the tensor has this many dimensions, and any further ones have size one.
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -102,11 +104,14 @@ class Shard(Piece):
     tensor: Operand
     rows: int
     offset: int = 0
+    # For int8 rows, a float32 for each, by which it is multiplied; from `first_scale` on.
+    scales: Operand | None = None
+    first_scale: int = 0
 
 
 @dataclass(frozen=True)
 class Table(Piece):
-    """Rows of `width` floats. An id outside the table fails the request."""
+    """Rows of `width` numbers. An id outside the table fails the request."""
 
     shards: tuple[Shard, ...]
     width: int
@@ -115,6 +120,7 @@ class Table(Piece):
     max_norm: float | None = None
     # Whether a negative id counts from the end.
     wraps: bool = False
+    dtype: typing.Literal["float32", "float16", "int8"] = "float32"
 
     @property
     def rows(self) -> int:
@@ -191,6 +197,8 @@ class Group(Piece):
     axis: int = 0
     bias: tuple[float, ...] = ()
     moves: Moves = ()
+    # Finite floats by which the result, a matrix that is mostly zeros, is multiplied in the end.
+    matrix: Operand | None = None
     result: Any = field(default=None, metadata=NOTE)
     batch_rank: int = field(default=1, metadata=NOTE)
 

@@ -13,12 +13,12 @@ Operand = Any
 NOTE = {"note": True}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step(Piece):
     """Computed once for each request, however many pieces use it."""
 

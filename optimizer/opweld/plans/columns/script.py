@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
-from opweld.plans.columns import tensors  # noqa: F401 (a plan's steps are Step's subclasses)
 from opweld.plans.columns.column import Group
 from opweld.plans.columns.expressions import Feature
 from opweld.plans.columns.pieces import Piece, Step, holds_operands
+from opweld.plans.columns.tensors import Export
 from opweld.plans.encoding import Plan
 
 
@@ -19,14 +19,21 @@ class Columns(Plan):
 
     steps: tuple[Step, ...]
     outputs: tuple[Group, ...]
+    # Further outputs.
+    exports: tuple[Export, ...] = ()
 
 
 def plan_for(
-    outputs: Sequence[Group], resolve: Callable[[Any], Step], inputs: Sequence[Hashable] = ()
+    outputs: Sequence[Group],
+    resolve: Callable[[Any], Step],
+    inputs: Sequence[Hashable] = (),
+    exports: Sequence[Export] = (),
+    checks: Sequence[Step] = (),
 ) -> tuple[Columns, list[Any]]:
     """The plan, and the tensors that its op takes, which begin with `inputs`.
 
     `resolve` gives a tensor's `Feature`, or a step by which the op computes the tensor itself.
+    `checks` are steps that are there only to fail.
     """
     positions = {tensor: position for position, tensor in enumerate(inputs)}
     steps: dict[Step, int] = {}
@@ -60,5 +67,5 @@ def plan_for(
         }
         return type(value)(**parts)
 
-    groups = numbered(tuple(outputs))
-    return Columns(tuple(steps), groups), list(positions)
+    groups, exported, _ = numbered(tuple(outputs)), numbered(tuple(exports)), [*map(slot, checks)]
+    return Columns(tuple(steps), groups, exported), list(positions)

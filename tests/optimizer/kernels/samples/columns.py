@@ -1,5 +1,7 @@
 """Columns plans with their results in NumPy. A tensor's handle is its name."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from opweld.plans.columns import column as co
@@ -26,16 +28,16 @@ def texts(values):
     return np.array(values, object)
 
 
-def sample(outputs, wanted, **tensors):
-    def resolve(name):
-        dtype = tensors[name].dtype
-        return ex.Feature(name, "string" if dtype.kind == "O" else dtype.name)
+def name_of(values):
+    return "string" if values.dtype.kind == "O" else values.dtype.name
 
+
+def sample(outputs, wanted, **tensors):
     groups = [
         co.Group((co.Part(o),)) if isinstance(o, co.Column | co.Numeric) else o for o in outputs
     ]
-    plan, names = plan_for(groups, resolve)
-    wanted = [np.asarray(want, np.float32) if isinstance(want, list) else want for want in wanted]
+    plan, names = plan_for(groups, lambda name: ex.Feature(name, name_of(tensors[name])))
+    wanted = [np.asarray(want, np.float32) for want in wanted]
     return Sample(plan, [tensors[name] for name in names], wanted)
 
 
@@ -71,6 +73,93 @@ def widths():
         wanted = [pooled(values, ROWS, combiner, w and weights) for combiner, w in ways]
         tensors = {"ids": IDS, "splits": np.array([0, 2, 2, 5, 6]), "w": weights, "table": values}
         yield sample([*bags, single], [*wanted, values[IDS]], **tensors)
+
+
+def narrow_tables():
+    ids, splits = np.array([1, 2, 6, 3, 3, -1]), np.array([0, 2, 2, 5, 6])
+    kept = (ex.Apply("GreaterEqual", ("ids", ex.Literal(0))),)
+    singles, bags = (
+        co.Entries(rows, "ids", kept) for rows in (co.Dense("ids"), co.Ragged("splits"))
+    )
+    for width in (1, 4, 8, 16, 31):
+        scales, halves = floats(7), floats(7, width).astype(np.float16)
+        halves[1:4, 0] = 6e-8, -3e-5, np.inf
+        bytes_ = RNG.integers(-128, 128, (7, width), np.int8)
+        for stored, values in [(halves, halves.astype("f")), (bytes_, bytes_ * scales[:, None])]:
+            shard = co.Shard("table", 7, scales="scales" if stored is bytes_ else None)
+            table = co.Table((shard,), width, dtype=stored.dtype.name)
+            columns = [co.Column(singles, table), co.Column(singles, table, default_id=5)]
+            columns.append(co.Column(bags, table, "mean"))
+            wanted = [np.vstack([values[ids[:-1]], last]) for last in (0 * values[0], values[5])]
+            wanted.append(pooled(values, [*ROWS[:3], []], "mean"))
+            given = sample(columns, wanted, ids=ids, splits=splits, table=stored, scales=scales)
+            yield replace(given, rtol=1e-4, atol=1e-9 if stored is halves and width == 1 else 1e-4)
+
+
+def strings():
+    cleaned = te.Cleaned("text", lowers=True, dropped=b"!")
+    pairs = te.Split(cleaned, "any", b"|,", skips_empty=True)
+    words, indices, shape = (te.Output(pairs, at) for at in range(3))
+    halves = te.Output(te.Split(words, "whole", b"::"), 0)
+    matrix = te.View(halves, (Move("reshape", (REST, 2)),))
+    keys, weights = (
+        te.View(te.Slice(matrix, 1, at, at + 1), (Move("squeeze", (1,)),)) for at in (0, 1)
+    )
+    rows, count = (
+        te.View(te.Slice(x, -1, 0, 1), (Move("squeeze", (-1,)),)) for x in (indices, shape)
+    )
+    ids = ex.Find(keys, ex.Vocabulary.of([b"a", b"b"], [0, 1], True), 2)
+    layout = co.Ragged(te.RowSplits(rows, count))
+    scaled = te.Arithmetic("Mul", te.Number(weights, "float32"), te.Floats((2.0,)))
+    spaced = te.Output(te.Split("integers", "whole", b"", most_cuts=1), 0)
+    outputs = [
+        co.Column(co.Entries(layout, ids, weights=scaled), co.OneHot(3)),
+        numbers(te.Padded(co.Entries(co.Sparse(indices, shape), ids), ex.Literal(-1))),
+        numbers(te.Number(spaced, "int32")),
+    ]
+    wanted = [[[1, -50, 0], [0, 0, 0], [0, 0, 3]], [[0, 1], [-1, -1], [2, -1]], [-7, 8]]
+    text = texts([b"A!::.5||b::-2.5e1", b"", b",c::0x1.8p0"])
+    yield sample(outputs, wanted, text=text, integers=texts([b" -7\t+8 "]))
+
+
+def sized(field, payload):
+    return bytes([field << 3 | 2, len(payload)]) + payload
+
+
+def example(**lists):
+    return sized(
+        1, b"".join(sized(1, sized(1, k.encode()) + sized(2, v)) for k, v in lists.items())
+    )
+
+
+def examples():
+    features = (
+        te.Wanted(b"x", "float32", "fixed", (2,), te.Floats((8.0, 9.0), (2,))),
+        te.Wanted(b"n", "int64", "padded", (), ex.Literal(-1)),
+        te.Wanted(b"s", "string", "sparse"),
+        te.Wanted(b"r", "int64", "ragged"),
+    )
+    parsed = te.Examples("examples", features)
+    packed, unpacked = sized(3, sized(1, b"\x01\xac\x02")), sized(3, b"\x08\x05")
+    first = example(
+        x=sized(2, sized(1, np.float32([1, 2]).tobytes())),
+        n=packed,
+        s=sized(1, sized(1, b"ab") + sized(1, b"")),
+        other=b"\xff",
+    )
+    serialized = texts([first, b"\x10\x01" + example(n=unpacked, r=packed, x=b"")])
+    wanted = {
+        0: np.float32([[1, 2], [8, 9]]),
+        3: np.array([[1, 300], [5, -1]]),
+        6: texts([b"ab", b""]),
+        7: np.array([[0, 0], [0, 1]]),
+        8: np.array([2, 2]),
+        9: np.array([1, 300]),
+        10: np.int32([0, 0, 2]),
+    }
+    exports = [te.Export(te.Output(parsed, at), name_of(want)) for at, want in wanted.items()]
+    plan, _ = plan_for((), lambda name: ex.Feature(name, "string"), exports=exports)
+    yield Sample(plan, [serialized], list(wanted.values()))
 
 
 def layouts():
@@ -139,6 +228,23 @@ def groups():
     )
 
 
+def products():
+    ids, x, matrix = np.array([[1, 1], [3, 9], [0, 2]]), floats(3, 2), floats(14, 70)
+    bags, first = co.Entries(co.Dense("ids", (), -1), "ids"), te.Slice("ids", 1, 0, 1)
+    single = co.Column(co.Entries(co.Dense(first, (), -1), first), co.OneHot(4, True))
+    values = [
+        co.Column(bags, co.OneHot(4), "max"),
+        co.Numeric("x"),
+        co.Column(bags, co.OneHot(4)),
+        single,
+    ]
+    group = co.Group(tuple(map(co.Part, values)), "concat", 1)
+    hot = ids[..., None] == np.arange(4)
+    joined = np.hstack([hot.max(1), x, hot.sum(1), hot[:, 0]])
+    outputs = [group, replace(group, matrix="matrix")]
+    yield sample(outputs, [joined, joined @ matrix], ids=ids, x=x, matrix=matrix)
+
+
 def expressions():
     n, x = np.array([-7, 0, 5, 2**32 + 1]), np.float32([-1.5, 0, 2.9, 3])
     three, words = ex.Literal(3), texts([b"x" * length for length in FINGERPRINTS])
@@ -170,5 +276,7 @@ def crosses():
 
 
 def samples():
-    for family in (widths, layouts, tables, groups, expressions, crosses):
+    for family in (widths, narrow_tables, layouts, tables, groups, products):
+        yield from family()
+    for family in (expressions, crosses, strings, examples):
         yield from family()

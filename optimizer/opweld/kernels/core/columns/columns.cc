@@ -1,5 +1,6 @@
 // The columns op. Its steps turn the features into ids, once for all the tables that use them.
 // Each output is then a group of parts, side by side or summed.
+#include <cstring>
 #include <optional>
 
 #include "core/columns/lookup.h"
@@ -10,30 +11,35 @@ namespace {
 // A column, or else floats, which may be multiplied by `matrix_`.
 class Part {
  public:
-  Part(const Field& part, const Steps& steps, bool is_added) : moves_(part["moves"]) {
+  Part(const Field& part, const Steps& steps, bool is_added) : moves_(part["moves"], steps) {
     const Field& value = part["value"];
     if (value.is("Column")) {
       lookup_.emplace(value, steps);
       return;
     }
     floats_ = steps.slot(value["tensor"], Kind::reals);
-    earlier_moves_.emplace(value["moves"]);
+    earlier_moves_.emplace(value["moves"], steps);
     matrix_ = value["matrix"].reals();
     units_ = value["units"].integer(!matrix_.empty(), matrix_.size());
     value.require(!units_ || (is_added && matrix_.size() % units_ == 0), "has a bad matrix");
   }
 
   Dims dims(Request& request) const {
-    if (lookup_) return moves_(request.scratch, lookup_->dims(request));
-    const Dims given = (*earlier_moves_)(request.scratch, dims_of(request[floats_]));
+    if (lookup_) return moves_(request, lookup_->dims(request));
+    const Dims given = (*earlier_moves_)(request, dims_of(request[floats_]));
     if (units_ && (given.rank != 2 || given.sizes[1] != depth())) {
       fail("a feature of shape ", given.shape(), " does not fit its ", depth(), " weights");
     }
-    return moves_(request.scratch,
-                  units_ ? given.spliced(request.scratch, 1, 1, &units_, 1) : given);
+    return moves_(request, units_ ? given.spliced(request.scratch, 1, 1, &units_, 1) : given);
   }
 
-  Bags gather(Request& request) const { return lookup_ ? lookup_->gather(request) : Bags{}; }
+  Bags gather(Request& request, bool listed) const {
+    return lookup_ ? lookup_->gather(request, listed) : Bags{};
+  }
+  // Its column, if that gives one sparse row for each of these.
+  const Lookup* sparse(int64_t width) const {
+    return lookup_ && lookup_->is_sparse() && lookup_->width() == width ? &*lookup_ : nullptr;
+  }
 
   // All its floats, as `rows` rows of `width`.
   void write(Request& request, const Bags& bags, int64_t rows, int64_t width, bool add,
@@ -84,7 +90,7 @@ class Join {
   Join(const Field& group, const Steps& steps, std::vector<Part>& parts)
       : op_(group["join"].choice<Op>({"concat", "stack", "add"})),
         axis_(group["axis"].integer(-64, 64)),
-        moves_(group["moves"]),
+        moves_(group["moves"], steps),
         bias_(group["bias"].reals()) {
     for (const Field& member : group["members"].items()) {
       if (member.is("Group")) {
@@ -119,11 +125,11 @@ class Join {
       require(!__builtin_add_overflow(joined, op_ == Op::concat ? next.sizes[axis] : 1, &joined),
               "a size is invalid");
     }
-    if (adds()) return moves_(request.scratch, first);
+    if (adds()) return moves_(request, first);
     const int64_t rows = product_of(first.sizes, axis);
     require(sizes.rows < 0 || sizes.rows == rows, "the features do not have the declared shapes");
     sizes.rows = rows;
-    return moves_(request.scratch, first.spliced(request.scratch, axis, !stacks(), &joined, 1));
+    return moves_(request, first.spliced(request.scratch, axis, !stacks(), &joined, 1));
   }
 
  private:
@@ -141,16 +147,20 @@ class Join {
 
 class Group {
  public:
-  Group(const Field& group, const Steps& steps) : join_(group, steps, parts_) {}
+  Group(const Field& group, const Steps& steps)
+      : join_(group, steps, parts_), matrix_(steps.optional(group["matrix"], Kind::reals)) {
+    group.require(matrix_ < 0 || !join_.adds(), "multiplies a sum");
+  }
 
   void write(Request& request, int output) const {
     const int count = parts_.size();
     Sizes sizes{request.scratch.take<int64_t>(count)};
     const Shape shape = join_.dims(request, parts_, sizes).shape();
+    if (matrix_ >= 0) return multiply(request, output, shape, sizes);
     const Tensor result = request.call.allocate<float>(output, shape);
     // All rows are found before any is read, so that the columns wait for memory together.
     Bags* bags = request.scratch.take<Bags>(count);
-    for (int i = 0; i < count; ++i) bags[i] = parts_[i].gather(request);
+    for (int i = 0; i < count; ++i) bags[i] = parts_[i].gather(request, false);
     if (!result.size()) return;
 
     const int64_t rows = join_.adds() ? 1 : sizes.rows;
@@ -167,26 +177,103 @@ class Group {
   }
 
  private:
+  // Adds up the matrix's rows for just the elements that may not be zero.
+  void multiply(Request& request, int output, const Shape& shape, const Sizes& sizes) const {
+    const Tensor& matrix = request[matrix_];
+    if (matrix.rank() != 2 || shape != Shape{sizes.rows, matrix.dim(0)}) {
+      fail("columns of shape ", shape, " do not fit weights of shape ", matrix.shape());
+    }
+    const int64_t rows = shape[0], units = matrix.dim(1);
+    const Tensor result = request.call.allocate<float>(output, {rows, units});
+    struct Factor {
+      int64_t width;
+      const Lookup* sparse;
+      Bags bags;
+      float* floats;
+    }* factors = request.scratch.take<Factor>(parts_.size());
+    int64_t most = 0;
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      const int64_t size = sizes.of_part[i], width = rows ? size / rows : 0;
+      const Lookup* sparse = parts_[i].sparse(width);
+      Factor& next = factors[i] = {width, sparse, parts_[i].gather(request, sparse)};
+      most += sparse ? next.bags.pooling.starts[rows] : size;
+      if (sparse || !size) continue;
+      next.floats = request.scratch.take<float>(size);
+      parts_[i].write(request, next.bags, rows, width, false, {next.floats, width});
+    }
+    const char** picked = request.scratch.take<const char*>(most);
+    float* weights = request.scratch.take<float>(most);
+    int64_t *starts = request.scratch.filled<int64_t>(std::min(rows, INT64_MAX - 1) + 1, 0),
+            count = 0;
+    for (int64_t row = 0; row < rows; starts[++row] = count) {
+      const float* own = matrix.data<float>();
+      const auto add = [&](int64_t at, float weight) {
+        picked[count] = reinterpret_cast<const char*>(own + at * units), weights[count++] = weight;
+      };
+      for (const Factor* at = factors; at < factors + parts_.size(); own += at++->width * units) {
+        if (at->sparse) at->sparse->visit_hot(at->bags, row, add);
+        for (int64_t j = 0; !at->sparse && j < at->width; ++j)
+          add(j, at->floats[row * at->width + j]);
+      }
+    }
+    const float* zeros = request.scratch.filled(units, 0.0f);
+    const Pooling bags{{Storage::float32, picked}, starts, weights, Combiner::sum, false, zeros};
+    if (!result.size()) return;
+    dispatch(active_isa(),
+             [&](auto isa) { pool_rows<isa>(bags, rows, units, {result.data<float>(), units}); });
+  }
+
   std::vector<Part> parts_;
   Join join_;
+  int matrix_;
+};
+
+// A step's tensor, for the ops that stay in the graph.
+class Export {
+ public:
+  Export(const Field& field, const Steps& steps)
+      : slot_(steps.tensor(field["tensor"])),
+        narrows_(field["dtype"].choice<int>({"int32", "int64", "float32", "string"}) == 0) {}
+
+  void write(Request& request, int output) const {
+    const Tensor& given = request[slot_];
+    if (given.type() == Type::text) {
+      return request.call.write_texts(output, given.shape(), given.data<Word>());
+    }
+    const Tensor copy =
+        request.call.allocate(output, narrows_ ? Type::int32 : given.type(), given.shape());
+    if (narrows_) {
+      std::copy_n(given.data<int64_t>(), given.size(), copy.data<int32_t>());
+    } else if (given.size()) {
+      std::memcpy(copy.bytes(), given.bytes(), given.size() * size_of(given.type()));
+    }
+  }
+
+ private:
+  int slot_;
+  bool narrows_;
 };
 
 class Columns : public Kernel {
  public:
   explicit Columns(const Field& plan) : steps_(plan["steps"]) {
     for (const Field& group : plan["outputs"].items()) groups_.emplace_back(group, steps_);
+    for (const Field& tensor : plan["exports"].items()) exports_.emplace_back(tensor, steps_);
   }
 
   void run(Call& call) const override {
-    require(call.output_count() == int(groups_.size()), "the plan has another number of outputs");
+    require(call.output_count() == int(groups_.size() + exports_.size()),
+            "the plan has another number of outputs");
     Request request = steps_.run(call);
-    for (size_t output = 0; output < groups_.size(); ++output)
-      groups_[output].write(request, output);
+    int output = 0;
+    for (const Group& group : groups_) group.write(request, output++);
+    for (const Export& tensor : exports_) tensor.write(request, output++);
   }
 
  private:
   Steps steps_;
   std::vector<Group> groups_;
+  std::vector<Export> exports_;
 };
 
 const Offer<Columns> columns_op("OpweldColumns2");

@@ -19,8 +19,8 @@ Step dense(const Field& field, const Steps& steps) {
   const int source = steps.tensor(field["source"]);
   const bool pools = !field["pooled"].is_none();
   const int64_t pooled = pools ? field["pooled"].integer(-64, 64) : 0;
-  return layout_step([=, moves = Moves(field["moves"])](Request& request, Tensor&) {
-    const Dims dims = moves(request.scratch, dims_of(request[source]));
+  return layout_step([=, moves = Moves(field["moves"], steps)](Request& request, Tensor&) {
+    const Dims dims = moves(request, dims_of(request[source]));
     const int64_t count = request[source].size();
     if (!pools) return Layout{dims, count, count, 1};
     const int axis = dims.axis(pooled);
@@ -57,6 +57,7 @@ Step sparse(const Field& field, const Steps& steps) {
   const int given = steps.slot(field["indices"], Kind::numbers);
   const int shape = steps.slot(field["dense_shape"], Kind::numbers);
   const int batch_rank = field["batch_rank"].integer(1, 64);
+  const int declared = field["rank"].is_none() ? 0 : field["rank"].integer(1, 64);
   return layout_step([=, validated = field["validated"].flag()](Request& request, Tensor&) {
     const int64_t rank = request[shape].size();
     require(request[given].rank() == 2 && request[shape].rank() == 1 &&
@@ -66,6 +67,8 @@ Step sparse(const Field& field, const Steps& steps) {
     const Layout layout = numbered(request, {dims, batch_rank}, request[given]);
     const int64_t row_size = product_of(dims + batch_rank, rank - batch_rank);
     times(layout.rows, row_size);
+    require(!declared || (rank >= declared && product_of(dims + declared, rank - declared) == 1),
+            "a sparse feature has another rank than the declared one");
     if (validated) validate(indices, layout.count, dims, rank);
     if (rank == 2 && batch_rank == 1) return layout;
     // A SparseReshape to a matrix looks only at each entry's flat position.
@@ -92,19 +95,19 @@ Step segments(const Field& field, const Steps& steps) {
 }
 
 Step ragged(const Field& field, const Steps& steps) {
-  return layout_step([given = steps.slot(field["splits"], Kind::numbers)](Request& request,
-                                                                          Tensor&) {
-    const int64_t rows = request[given].size() - 1, *splits = request[given].data<int64_t>();
-    require(request[given].rank() == 1, "row splits are not a vector, or are empty");
-    int64_t* starts = request.scratch.take<int64_t>(rows + 1);
-    starts[0] = 0;
-    for (int64_t row = 0; row < rows; ++row) {
-      // TensorFlow repeats each row's number by an int32.
-      const int32_t length = uint64_t(splits[row + 1]) - splits[row];
-      starts[row + 1] = starts[row] + std::max(0, length);
-    }
-    return Layout{request.vector_of(rows), rows, starts[rows], 0, starts, starts + 1};
-  });
+  return layout_step(
+      [given = steps.slot(field["splits"], Kind::numbers)](Request& request, Tensor&) {
+        const int64_t rows = request[given].size() - 1, *splits = request[given].data<int64_t>();
+        require(request[given].rank() == 1, "row splits are not a vector, or are empty");
+        int64_t* starts = request.scratch.take<int64_t>(rows + 1);
+        starts[0] = 0;
+        for (int64_t row = 0; row < rows; ++row) {
+          // TensorFlow repeats each row's number by an int32.
+          const int32_t length = uint64_t(splits[row + 1]) - splits[row];
+          starts[row + 1] = starts[row] + std::max(0, length);
+        }
+        return Layout{request.vector_of(rows), rows, starts[rows], 0, starts, starts + 1};
+      });
 }
 
 Step offsets(const Field& field, const Steps& steps) {

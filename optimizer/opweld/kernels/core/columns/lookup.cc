@@ -30,12 +30,12 @@ Dims Lookup::dims(Request& request) const {
   return batch.spliced(request.scratch, batch.rank, 0, tail_.data(), tail_.size());
 }
 
-Bags Lookup::gather(Request& request) const {
+Bags Lookup::gather(Request& request, bool listed) const {
   const Layout& layout = request.layout(entries_.layout);
   const int64_t* ids = request[entries_.ids].data<int64_t>();
   const int64_t count = request[entries_.ids].size();
   const bool counts = table_.is_one_hot();
-  Bags bags{layout.rows, {nullptr, nullptr, nullptr, combiner_, safe_division_}};
+  Bags bags{layout.rows, {{}, nullptr, nullptr, combiner_, safe_division_}};
   const float*& empty = bags.pooling.empty;
   if (!counts) {
     // These are looked up first, and only then dropped.
@@ -43,12 +43,17 @@ Bags Lookup::gather(Request& request) const {
     if (order_ == Order::negative_dropped)
       table_.find(request, ids, count, entries_.flags(request));
     empty = default_id_ < 0 ? request.scratch.filled(width(), empty_value_)
-                            : *find(request, &default_id_, 1);
+                            : widened(request, find(request, &default_id_, 1), 1);
   }
-  // With one entry to a row, every combiner gives the table's row itself.
-  if (layout.per_row == 1 && entries_.weights < 0 && !trimmed_ && !counts) {
+  // With one entry to a row, every combiner gives the table's row itself. `empty` can stand for a
+  // narrow row only if it is zeros.
+  const bool takes_empty = table_.storage() == Storage::float32 && !counts;
+  const bool has_empty = takes_empty || (default_id_ < 0 && !empty_value_);
+  if (layout.per_row == 1 && entries_.weights < 0 && !trimmed_ && !listed && has_empty) {
     require(count == layout.rows, "a feature's values do not fit its shape");
-    bags.pooling.rows = find(request, ids, count, entries_.flags(request), empty);
+    const int64_t* keep = entries_.flags(request);
+    bags.pooling.rows = counts ? table_.find_one_hot(request, ids, count, keep)
+                               : find(request, ids, count, keep, empty);
     return bags;
   }
 
@@ -63,24 +68,34 @@ Bags Lookup::gather(Request& request) const {
                                : runs.pick(request.scratch, weights);
   }
   if (!counts) bags.pooling.rows = find(request, bags.ids, runs.count());
+  if (counts && combiner_ == Combiner::max)
+    bags.last_row = request.scratch.filled<int64_t>(width(), -1);
   return bags;
 }
 
 // `Table::find`, with the first rows on their way, and all of them within the table's `max_norm`.
-const float* const* Lookup::find(Request& request, const int64_t* ids, int64_t count,
-                                 const int64_t* keep, const float* dropped) const {
-  const float** rows = table_.find(request, ids, count, keep, dropped);
-  for (int64_t i = 0; i < std::min(count, kPrefetchDistance); ++i) __builtin_prefetch(rows[i]);
+Rows Lookup::find(Request& request, const int64_t* ids, int64_t count, const int64_t* keep,
+                  const float* dropped) const {
+  const Rows rows = table_.find(request, ids, count, keep, dropped);
+  for (int64_t i = 0; i < std::min(count, kPrefetchDistance); ++i) __builtin_prefetch(rows.at[i]);
   const float limit = table_.max_norm();
-  for (int64_t i = 0; limit > 0 && i < count; ++i) {
+  if (!(limit > 0)) return rows;
+  float* row = widened(request, rows, count);
+  for (int64_t i = 0; i < count; ++i, row += width()) {
+    rows.at[i] = reinterpret_cast<const char*>(row);
     if (keep && !keep[i]) continue;
-    float squares = 0, *clipped = request.scratch.take<float>(width());
-    for (int64_t j = 0; j < width(); ++j) squares += rows[i][j] * rows[i][j];
+    float squares = 0;
+    for (int64_t j = 0; j < width(); ++j) squares += row[j] * row[j];
     const float norm = std::max(std::sqrt(squares), limit);
-    for (int64_t j = 0; j < width(); ++j) clipped[j] = rows[i][j] * limit / norm;
-    rows[i] = clipped;
+    for (int64_t j = 0; j < width(); ++j) row[j] = row[j] * limit / norm;
   }
-  return rows;
+  return {Storage::float32, rows.at};
+}
+
+float* Lookup::widened(Request& request, const Rows& rows, int64_t count) const {
+  const Destination to{request.scratch.take<float>(times(count, width())), width()};
+  dispatch(active_isa(), [&](auto isa) { place_rows<isa>(rows, count, width(), false, to); });
+  return to.data;
 }
 
 void Lookup::write(Request& request, const Bags& bags, bool add, Destination to) const {
@@ -89,7 +104,7 @@ void Lookup::write(Request& request, const Bags& bags, bool add, Destination to)
     write(request, bags, false, {combined, width()});
     return write_matrix(combined, bags.rows, width(), true, to);
   }
-  if (table_.is_one_hot()) return count_ids(bags, to);
+  if (bags.pooling.starts && table_.is_one_hot()) return count_ids(bags, to);
   dispatch(active_isa(), [&](auto isa) {
     if (bags.pooling.starts) return pool_rows<isa>(bags.pooling, bags.rows, width(), to);
     place_rows<isa>(bags.pooling.rows, bags.rows, width(), add, to);
@@ -100,14 +115,7 @@ void Lookup::count_ids(const Bags& bags, Destination to) const {
   const Pooling& given = bags.pooling;
   for (int64_t row = 0; row < bags.rows; ++row, to.data += to.stride) {
     std::fill_n(to.data, width(), given.starts[row] == given.starts[row + 1] ? empty_value_ : 0);
-    for (int64_t i = given.starts[row]; i < given.starts[row + 1]; ++i) {
-      const int64_t id = bags.ids[i];
-      if (id < 0 && table_.refuses_negative()) check_range("id", id, width());
-      if (outside(id, width())) continue;
-      const float weight = given.weights ? given.weights[i] : 1;
-      to.data[id] =
-          combiner_ == Combiner::max ? std::max(to.data[id], weight) : to.data[id] + weight;
-    }
+    visit_hot(bags, row, [&](int64_t id, float weight) { to.data[id] += weight; });
   }
 }
 

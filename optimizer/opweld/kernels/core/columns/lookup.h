@@ -1,7 +1,6 @@
 // One column: picks its entries, finds their rows in the table, and combines them.
 #pragma once
 
-#include "core/columns/rows.h"
 #include "core/columns/table.h"
 
 namespace opweld::columns {
@@ -12,6 +11,8 @@ struct Bags {
   // Without `starts`, its rows are the finished result.
   Pooling pooling;
   const int64_t* ids;
+  // Where a repeated id counts once, the last row that had each id.
+  int64_t* last_row;
 };
 
 class Lookup {
@@ -20,13 +21,28 @@ class Lookup {
 
   int64_t width() const { return table_.width(); }
   Dims dims(Request& request) const;
-  Bags gather(Request& request) const;
+  // Whether it gives zeros but for a few ids, which `visit_hot` lists.
+  bool is_sparse() const { return table_.is_one_hot() && !empty_value_; }
+  // Only `listed` bags can be visited.
+  Bags gather(Request& request, bool listed = false) const;
+  // Calls `visit(id, weight)` for what a row of one-hot bags adds up.
+  template <class Visit>
+  void visit_hot(const Bags& bags, int64_t row, Visit visit) const {
+    const Pooling& given = bags.pooling;
+    for (int64_t i = given.starts[row]; i < given.starts[row + 1]; ++i) {
+      const int64_t id = bags.ids[i];
+      if (!table_.is_hot(id) || (bags.last_row && std::exchange(bags.last_row[id], row) == row))
+        continue;
+      visit(id, given.weights ? given.weights[i] : 1);
+    }
+  }
   // Writes `bags.rows` rows of `width()` floats, or adds them.
   void write(Request& request, const Bags& bags, bool add, Destination to) const;
 
  private:
-  const float* const* find(Request& request, const int64_t* ids, int64_t count,
-                           const int64_t* keep = nullptr, const float* dropped = nullptr) const;
+  Rows find(Request& request, const int64_t* ids, int64_t count, const int64_t* keep = nullptr,
+            const float* dropped = nullptr) const;
+  float* widened(Request& request, const Rows& rows, int64_t count) const;
   void count_ids(const Bags& bags, Destination to) const;
 
   Entries entries_;

@@ -1,4 +1,4 @@
-// Moves rows of `width` floats from anywhere in memory into a matrix whose rows are `stride` apart.
+// Moves rows of `width` numbers from anywhere in memory into a matrix of floats.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,17 @@ namespace opweld::columns {
 // How many rows ahead the loops prefetch. Whoever finds the rows prefetches the first ones.
 inline constexpr int64_t kPrefetchDistance = 16;
 
+enum class Storage { float32, float16, int8 };
+
+inline constexpr int64_t bytes_of(Storage storage) { return 4 >> static_cast<int>(storage); }
+
+// Only int8 rows have scales.
+struct Rows {
+  Storage storage;
+  const char** at;
+  const float* scales;
+};
+
 struct Destination {
   float* data;
   int64_t stride;
@@ -17,9 +28,9 @@ struct Destination {
 
 // to[i] = rows[i], or to[i] += rows[i].
 template <Isa>
-void place_rows(const float* const* rows, int64_t count, int64_t width, bool add, Destination to);
+void place_rows(const Rows& rows, int64_t count, int64_t width, bool add, Destination to);
 
-// The same, for rows that lie one after another.
+// The same, for floats that lie one after another.
 template <Isa>
 void place_matrix(const float* matrix, int64_t count, int64_t width, bool add, Destination to);
 
@@ -27,7 +38,7 @@ enum class Combiner { sum, mean, sqrtn, max };
 
 // Bag b has the rows from `starts[b]` to `starts[b + 1]`, each with a weight unless those are null.
 struct Pooling {
-  const float* const* rows;
+  Rows rows;
   const int64_t* starts;
   const float* weights;
   Combiner combiner;

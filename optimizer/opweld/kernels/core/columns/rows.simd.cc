@@ -4,22 +4,61 @@
 namespace opweld::columns {
 namespace {
 
-template <int lanes>
-struct Piece {
-  typedef float type __attribute__((vector_size(4 * lanes)));
+template <class T, int lanes>
+struct Vector {
+  typedef T type __attribute__((vector_size(sizeof(T) * lanes)));
 };
+template <class T, int lanes>
+using Lanes = typename Vector<T, lanes>::type;
+
+template <class T, int lanes>
+OPWELD_INLINE Lanes<T, lanes> read(const void* row, int64_t at) {
+  Lanes<T, lanes> values;
+  std::memcpy(&values, static_cast<const T*>(row) + at, sizeof values);
+  return values;
+}
+
+// By integer arithmetic: a server flushes the subnormal floats that a shorter way would go through.
+template <int lanes>
+OPWELD_INLINE Lanes<float, lanes> from_halves(Lanes<int16_t, lanes> halves) {
+  using Bits = Lanes<int32_t, lanes>;
+  using Floats = Lanes<float, lanes>;
+#if defined(__aarch64__)
+  if constexpr (lanes == 4) return vcvt_f32_f16(reinterpret_cast<float16x4_t>(halves));
+#endif
+  const Bits bits = __builtin_convertvector(halves, Bits), size = bits & 0x7fff;
+  const Bits tiny = reinterpret_cast<Bits>(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  const Bits normal = ((size << 13) + (112 << 23)) | ((size >= 0x7c00) & 0x7f800000);
+  return reinterpret_cast<Floats>((size < 0x400 ? tiny : normal) | (bits & INT32_MIN));
+}
+
+// Some elements of row `i`, as floats.
+template <Storage storage, int lanes>
+OPWELD_INLINE Lanes<float, lanes> widened(const char* row, const float* scales, int64_t i,
+                                          int64_t at) {
+  if constexpr (storage == Storage::float32) {
+    return read<float, lanes>(row, at);
+  } else if constexpr (storage == Storage::float16) {
+    return from_halves<lanes>(read<int16_t, lanes>(row, at));
+  } else {
+    // Compilers widen well only by a factor of two.
+    const auto shorts =
+        __builtin_convertvector(read<int8_t, lanes>(row, at), Lanes<int16_t, lanes>);
+    const auto whole = __builtin_convertvector(shorts, Lanes<int32_t, lanes>);
+    return __builtin_convertvector(whole, Lanes<float, lanes>) * scales[i];
+  }
+}
 
 // Embeddings are often narrower than a vector, so a row ends in halves and not in a masked store.
-template <int lanes = kLanes, class Combine>
-OPWELD_INLINE void combine_row(const float* from, float* to, int64_t width, Combine combine) {
-  for (; width >= lanes; width -= lanes, from += lanes, to += lanes) {
-    typename Piece<lanes>::type old, given;
-    std::memcpy(&old, to, sizeof old);
-    std::memcpy(&given, from, sizeof given);
-    old = combine(old, given);
-    std::memcpy(to, &old, sizeof old);
+template <Storage storage, int lanes = kLanes>
+OPWELD_INLINE void place_row(const char* row, const float* scales, int64_t i, int64_t at,
+                             int64_t width, bool add, float* to) {
+  for (; at + lanes <= width; at += lanes) {
+    auto given = widened<storage, lanes>(row, scales, i, at);
+    if (add) given += read<float, lanes>(to, at);
+    std::memcpy(to + at, &given, sizeof given);
   }
-  if constexpr (lanes > 1) combine_row<lanes / 2>(from, to, width, combine);
+  if constexpr (lanes > 1) place_row<storage, lanes / 2>(row, scales, i, at, width, add, to);
 }
 
 // Calls `loop` with the usual widths as constants, which unrolls their rows.
@@ -32,9 +71,16 @@ OPWELD_INLINE void with_width(int64_t width, Loop loop) {
   loop(width);
 }
 
-OPWELD_INLINE void prefetch(const float* row, int64_t width) {
+template <class Loop>
+OPWELD_INLINE void with_storage(Storage storage, Loop loop) {
+  if (storage == Storage::float32) return loop(std::integral_constant<Storage, Storage::float32>());
+  if (storage == Storage::float16) return loop(std::integral_constant<Storage, Storage::float16>());
+  loop(std::integral_constant<Storage, Storage::int8>());
+}
+
+OPWELD_INLINE void prefetch(const char* row, int64_t bytes) {
   __builtin_prefetch(row);
-  if (width > 16) __builtin_prefetch(row + 16);
+  if (bytes > 64) __builtin_prefetch(row + 64);
 }
 
 OPWELD_INLINE float divisor_of(const Pooling& bags, int64_t first, int64_t end) {
@@ -47,79 +93,85 @@ OPWELD_INLINE float divisor_of(const Pooling& bags, int64_t first, int64_t end) 
   return squares ? __builtin_sqrtf(total) : total;
 }
 
-// Each piece of the result stays in a register while the bag's rows pass.
-template <int lanes = kLanes>
+// Pieces of the result stay in `held` registers while the bag's rows pass.
+template <Storage storage, int held, int lanes>
 OPWELD_INLINE void pool_bag(const Pooling& bags, int64_t first, int64_t end, float divisor,
                             int64_t at, int64_t width, float* to) {
-  using Floats = typename Piece<lanes>::type;
-  for (; at + lanes <= width; at += lanes) {
-    const auto row = [&](int64_t i) {
-      Floats given;
-      std::memcpy(&given, bags.rows[i] + at, sizeof given);
-      return bags.weights ? given * bags.weights[i] : given;
-    };
-    Floats total = row(first);
-    if (bags.combiner == Combiner::max) {
-      for (int64_t i = first + 1; i < end; ++i) {
-        const Floats given = row(i);
-        total = (given > total) | (given != given) ? given : total;
+  for (; at + held * lanes <= width; at += held * lanes) {
+    Lanes<float, lanes> totals[held] = {};
+    for (int64_t i = first; i < end; ++i) {
+      const float weight = bags.weights ? bags.weights[i] : 1;
+      OPWELD_UNROLL
+      for (int k = 0; k < held; ++k) {
+        const auto given =
+            widened<storage, lanes>(bags.rows.at[i], bags.rows.scales, i, at + k * lanes) * weight;
+        if (held > 1 || bags.combiner != Combiner::max) {
+          totals[k] += given;
+        } else {
+          totals[k] = i == first                               ? given
+                      : (given > totals[k]) | (given != given) ? given
+                                                               : totals[k];
+        }
       }
-    } else {
-      for (int64_t i = first + 1; i < end; ++i) total += row(i);
-      if (divisor != 1) total /= divisor;
     }
-    std::memcpy(to + at, &total, sizeof total);
+    OPWELD_UNROLL
+    for (int k = 0; k < held; ++k) {
+      if (divisor != 1) totals[k] /= divisor;
+      std::memcpy(to + at + k * lanes, &totals[k], sizeof totals[k]);
+    }
   }
-  if constexpr (lanes > 1) pool_bag<lanes / 2>(bags, first, end, divisor, at, width, to);
-}
-
-template <class Row>
-OPWELD_INLINE void place(Row row, int64_t count, int64_t width, bool add, Destination to) {
-  const auto run = [&](auto combine) {
-    with_width(width, [=](auto known) {
-      for (int64_t i = 0; i < count; ++i) {
-        combine_row(row(i, known), to.data + i * to.stride, known, combine);
-      }
-    });
-  };
-  if (add) return run([](auto old, auto given) { return old + given; });
-  run([](auto, auto given) { return given; });
+  if constexpr (held * lanes > 1) {
+    pool_bag<storage, 1, (held > 1 ? lanes : lanes / 2)>(bags, first, end, divisor, at, width, to);
+  }
 }
 
 }  // namespace
 
 template <>
-void place_rows<kIsa>(const float* const* rows, int64_t count, int64_t width, bool add,
-                      Destination to) {
-  const auto row = [=](int64_t i, int64_t known) {
-    if (i + kPrefetchDistance < count) prefetch(rows[i + kPrefetchDistance], known);
-    return rows[i];
-  };
-  place(row, count, width, add, to);
+void place_rows<kIsa>(const Rows& rows, int64_t count, int64_t width, bool add, Destination to) {
+  with_storage(rows.storage, [&](auto storage) {
+    with_width(width, [=, at = rows.at, scales = rows.scales](auto known) {
+      constexpr Storage kStorage = decltype(storage)::value;
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t ahead = i + kPrefetchDistance;
+        if (ahead < count) prefetch(at[ahead], known * bytes_of(kStorage));
+        place_row<kStorage>(at[i], scales, i, 0, known, add, to.data + i * to.stride);
+      }
+    });
+  });
 }
 
 template <>
 void place_matrix<kIsa>(const float* matrix, int64_t count, int64_t width, bool add,
                         Destination to) {
-  place([=](int64_t i, int64_t known) { return matrix + i * known; }, count, width, add, to);
+  with_width(width, [=](auto known) {
+    for (int64_t i = 0; i < count; ++i) {
+      const char* row = reinterpret_cast<const char*>(matrix + i * known);
+      place_row<Storage::float32>(row, nullptr, i, 0, known, add, to.data + i * to.stride);
+    }
+  });
 }
 
 template <>
-void pool_rows<kIsa>(const Pooling& bags, int64_t count, int64_t width, Destination to) {
-  for (int64_t bag = 0, ahead = kPrefetchDistance; bag < count; ++bag, to.data += to.stride) {
-    const int64_t first = bags.starts[bag], end = bags.starts[bag + 1];
-    for (; ahead < end + kPrefetchDistance && ahead < bags.starts[count]; ++ahead) {
-      prefetch(bags.rows[ahead], width);
+void pool_rows<kIsa>(const Pooling& given, int64_t count, int64_t width, Destination to) {
+  with_storage(given.rows.storage, [=, bags = given](auto storage) mutable {
+    for (int64_t bag = 0, ahead = kPrefetchDistance; bag < count; ++bag, to.data += to.stride) {
+      const int64_t first = bags.starts[bag], end = bags.starts[bag + 1];
+      for (; ahead < end + kPrefetchDistance && ahead < bags.starts[count]; ++ahead) {
+        prefetch(bags.rows.at[ahead], width * bytes_of(storage));
+      }
+      const float divisor = divisor_of(bags, first, end);
+      if (first == end) {
+        std::memcpy(to.data, bags.empty, width * sizeof(float));
+      } else if (divisor == 0 && bags.safe_division) {
+        std::memset(to.data, 0, width * sizeof(float));
+      } else if (bags.combiner == Combiner::max) {
+        pool_bag<decltype(storage)::value, 1, kLanes>(bags, first, end, divisor, 0, width, to.data);
+      } else {
+        pool_bag<decltype(storage)::value, 4, kLanes>(bags, first, end, divisor, 0, width, to.data);
+      }
     }
-    const float divisor = divisor_of(bags, first, end);
-    if (first == end) {
-      combine_row(bags.empty, to.data, width, [](auto, auto given) { return given; });
-    } else if (divisor == 0 && bags.safe_division) {
-      std::memset(to.data, 0, width * sizeof(float));
-    } else {
-      pool_bag(bags, first, end, divisor, 0, width, to.data);
-    }
-  }
+  });
 }
 
 }  // namespace opweld::columns

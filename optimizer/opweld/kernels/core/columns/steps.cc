@@ -23,7 +23,7 @@ Dims reshaped(Scratch& scratch, Dims dims, const Shape& wanted) {
     for (int axis = 0; axis < dims.rank; ++axis) {
       if (dims.sizes[axis] || !has_zero) *rest = times(*rest, dims.sizes[axis]);
     }
-    *rest /= given;
+    if (given > 1) *rest /= given;
   }
   const Dims result{sizes, rank};
   if (result.size() != dims.size()) {
@@ -45,23 +45,25 @@ Dims squeezed(Scratch& scratch, Dims dims, const Shape& axes) {
 
 }  // namespace
 
-Moves::Moves(const Field& moves) {
+Moves::Moves(const Field& moves, const Steps& steps) {
   for (const Field& move : moves.items()) {
-    const Op op = move["op"].choice<Op>({"expand", "squeeze", "reshape", "ensure"});
-    const Shape numbers = move["numbers"].integers(op == Op::reshape ? kKeep : -64);
-    move.require(op == Op::expand ? numbers.size() == 1 : numbers.size() < 64, "has a bad length");
+    const Move op = move["op"].choice<Move>({"expand", "squeeze", "reshape", "ensure"});
+    const Shape numbers = move["numbers"].integers(op == Move::reshape ? kKeep : -64);
+    move.require(op == Move::expand ? numbers.size() == 1 : numbers.size() < 64,
+                 "has a bad length");
     moves_.emplace_back(op, numbers);
   }
+  number_ = moves_.empty() ? -1 : steps.number_of(moves_);
 }
 
-Dims Moves::operator()(Scratch& scratch, Dims dims) const {
+Dims Moves::replay(Scratch& scratch, Dims dims) const {
   static constexpr int64_t kOne = 1;
   const auto fits = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
   for (const auto& [op, numbers] : moves_) {
-    if (op == Op::expand) dims = dims.spliced(scratch, dims.axis(numbers[0], 1), 0, &kOne, 1);
-    if (op == Op::squeeze) dims = squeezed(scratch, dims, numbers);
-    if (op == Op::reshape) dims = reshaped(scratch, dims, numbers);
-    if (op == Op::ensure &&
+    if (op == Move::expand) dims = dims.spliced(scratch, dims.axis(numbers[0], 1), 0, &kOne, 1);
+    if (op == Move::squeeze) dims = squeezed(scratch, dims, numbers);
+    if (op == Move::reshape) dims = reshaped(scratch, dims, numbers);
+    if (op == Move::ensure &&
         !std::equal(numbers.begin(), numbers.end(), dims.sizes, dims.sizes + dims.rank, fits)) {
       fail("a feature has the shape ", dims.shape(), ", and not ", numbers);
     }
@@ -82,7 +84,7 @@ const int64_t* Request::keys(int slot) {
 Steps::Steps(const Field& steps) {
   for (const Field& field : steps.items()) {
     Step step;
-    for (const auto read : {read_value, read_layout, read_tensor}) {
+    for (const auto read : {read_value, read_layout, read_tensor, read_text, read_examples}) {
       if (!step.run) step = read(field, *this);
     }
     field.require(bool(step.run), "is a step that is not known");
@@ -100,8 +102,15 @@ int Steps::tensor(const Field& field) const {
   return slot(field);
 }
 
+int Steps::number_of(const MoveList& moves) const {
+  const size_t at = std::find(move_lists_.begin(), move_lists_.end(), moves) - move_lists_.begin();
+  if (at == move_lists_.size()) move_lists_.push_back(moves);
+  return at;
+}
+
 Request Steps::run(Call& call) const {
-  Request request{call, call.scratch, call.scratch.take<Slot>(steps_.size())};
+  Request request{call, call.scratch, call.scratch.take<Slot>(steps_.size()),
+                  call.scratch.filled(move_lists_.size(), Replayed())};
   Slot* next = request.slots;
   for (const Step& step : steps_) *next++ = step.run(request);
   return request;

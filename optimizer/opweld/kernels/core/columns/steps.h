@@ -46,17 +46,6 @@ struct Dims {
 
 inline Dims dims_of(const Tensor& tensor) { return {tensor.dims(), tensor.rank()}; }
 
-// Replays views on a shape, and fails where they would.
-class Moves {
- public:
-  explicit Moves(const Field& moves);
-  Dims operator()(Scratch& scratch, Dims dims) const;
-
- private:
-  enum class Op { expand, squeeze, reshape, ensure };
-  std::vector<std::pair<Op, Shape>> moves_;
-};
-
 // Which row each of a feature's `count` entries belongs to.
 struct Layout {
   Dims batch;  // Its product is `rows`. Of rank zero if the number of rows is not given.
@@ -70,19 +59,33 @@ struct Layout {
   int64_t end(int64_t row) const { return starts ? ends[row] : (row + 1) * per_row; }
 };
 
-// Integers and flags are widened to int64.
-enum class Kind { numbers, reals, words, layout };
+// Integers and flags are widened to int64. Only tables read halves and bytes.
+enum class Kind { numbers, reals, words, halves, bytes, layout, parts };
 
 struct Slot {
   Tensor tensor;
   const Layout* layout = nullptr;
   const int64_t* fingerprints = nullptr;
+  // The tensors of a step that gives several.
+  const Tensor* parts = nullptr;
+};
+
+// Without `restrict`, each store would make the loop load again all that `compute` refers to.
+template <class T, class Compute>
+[[gnu::noinline]] void fill(T* __restrict result, int64_t count, Compute compute) {
+  for (int64_t i = 0; i < count; ++i) result[i] = compute(i);
+}
+
+// The shapes that some moves last took and gave. Most columns have the same of both.
+struct Replayed {
+  Dims before{nullptr, -1}, after;
 };
 
 struct Request {
   Call& call;
   Scratch& scratch;
   Slot* slots;
+  Replayed* replayed;
 
   const Tensor& operator[](int slot) const { return slots[slot].tensor; }
   const Layout& layout(int slot) const { return *slots[slot].layout; }
@@ -97,9 +100,8 @@ struct Request {
   // `compute(i)` for each element.
   template <class T = int64_t, class Compute>
   Slot generate(const Tensor& like, Compute compute) {
-    const int64_t count = like.size();
-    T* result = scratch.take<T>(count);
-    for (int64_t i = 0; i < count; ++i) result[i] = compute(i);
+    T* result = scratch.take<T>(like.size());
+    fill(result, like.size(), compute);
     return {Tensor(kTypeOf<T>, result, like.dims(), like.rank())};
   }
   Dims vector_of(int64_t size) { return {scratch.filled(1, size), 1}; }
@@ -110,7 +112,11 @@ struct Step {
   std::function<Slot(Request&)> run;
   // The word of a literal one.
   std::string word = {};
+  std::vector<Kind> parts = {};
 };
+
+enum class Move { expand, squeeze, reshape, ensure };
+using MoveList = std::vector<std::pair<Move, Shape>>;
 
 // The steps that have been read.
 class Steps {
@@ -127,16 +133,43 @@ class Steps {
   int tensor(const Field& field) const;
   const Step& operator[](int slot) const { return steps_[slot]; }
 
+  // Equal lists get one number.
+  int number_of(const MoveList& moves) const;
+
   Request run(Call& call) const;
 
  private:
   std::vector<Step> steps_;
+  mutable std::vector<MoveList> move_lists_;
+};
+
+// Replays views on a shape, and fails where they would.
+class Moves {
+ public:
+  Moves(const Field& moves, const Steps& steps);
+
+  Dims operator()(Request& request, Dims dims) const {
+    if (number_ < 0) return dims;
+    Replayed& last = request.replayed[number_];
+    bool same = last.before.rank == dims.rank;
+    for (int i = 0; same && i < dims.rank; ++i) same = last.before.sizes[i] == dims.sizes[i];
+    if (!same) last = {dims, replay(request.scratch, dims)};
+    return last.after;
+  }
+
+ private:
+  Dims replay(Scratch& scratch, Dims dims) const;
+
+  MoveList moves_;
+  int number_;
 };
 
 // Each gives a step without `run` if the field is not of its family.
 Step read_value(const Field& field, const Steps& steps);
 Step read_layout(const Field& field, const Steps& steps);
 Step read_tensor(const Field& field, const Steps& steps);
+Step read_text(const Field& field, const Steps& steps);
+Step read_examples(const Field& field, const Steps& steps);
 
 // A feature's entries row by row: row r has those from `starts[r]` to `starts[r + 1]`.
 struct Runs {
@@ -148,6 +181,11 @@ struct Runs {
 
   int64_t count() const { return starts[rows]; }
   int64_t length(int64_t row) const { return starts[row + 1] - starts[row]; }
+  int64_t longest() const {
+    int64_t most = 0;
+    for (int64_t row = 0; row < rows; ++row) most = std::max(most, length(row));
+    return most;
+  }
   template <class T>
   const T* pick(Scratch& scratch, const T* values) const {
     if (!places) return values;
@@ -156,6 +194,14 @@ struct Runs {
     return picked;
   }
 };
+
+// The values of `runs` as a matrix of `width` columns, or if that is negative, of as many as fit
+// all.
+Tensor padded(Request& request, const Runs& runs, Type type, const void* values, int64_t width,
+              const Tensor& filler);
+// Makes three `parts` of values that are in rows: a sparse tensor's values, indices and shape.
+void write_sparse(Request& request, Type type, const void* values, const int64_t* starts,
+                  int64_t rows, Tensor* parts);
 
 // What is asked of row numbers. `cut` ends the feature at the first that is out of order.
 enum class Order { any, increasing, negative_dropped, outside_dropped, cut };

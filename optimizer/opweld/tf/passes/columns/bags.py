@@ -39,7 +39,7 @@ class Bags:
 
 def bags_of(tensor: Tensor) -> Bags:
     node = skip_identities(tensor).node
-    if node.op in DIVISIONS:
+    if node.op in (*DIVISIONS, "Mul"):
         bags = _divided(node)
     elif node.op in _SPARSE_SEGMENTS:
         table, indices, segments = node.inputs[:3]
@@ -69,12 +69,12 @@ def _weighted(data: Tensor) -> tuple[Rows, Tensor | None]:
     data = skip_identities(data)
     if data.op == "Mul" and data.rank == 2:
         for rows, column in (data.node.inputs, data.node.inputs[::-1]):
-            if rows.rank == 2 and (weights := _as_column(column)):
+            if rows.rank == 2 and (weights := as_column(column)):
                 return rows_of(rows), weights
     return rows_of(data), None
 
 
-def _as_column(tensor: Tensor) -> Tensor | None:
+def as_column(tensor: Tensor) -> Tensor | None:
     """The vector that `tensor` holds as `[n, 1]`."""
     if tensor.rank != 2 or (tensor.shape or ())[1] != 1:
         return None
@@ -87,16 +87,22 @@ def _as_column(tensor: Tensor) -> Tensor | None:
 def _divided(node: Node) -> Bags:
     """A sum of rows over the sum of their weights, or over the root of the squares' sum."""
     total, divisor = map(skip_identities, node.inputs)
+    if node.op == "Mul" and total.op == "Rsqrt":
+        total, divisor = divisor, total
     need(total.op in _SUMS, f"expected a segment sum, found {total.op}")
     bags = _summed(total.node)
     if bags.weights:
-        term: Pattern = Var("the weights", lambda tensor: _as_column(tensor) == bags.weights)
+        term: Pattern = Var("the weights", lambda tensor: as_column(tensor) == bags.weights)
     else:
         term = filled_like(total.node.inputs[0], 1)
     segments = Var("the same segments", lambda tensor: uncast(tensor) == uncast(bags.segments))
     sum_of = op[(total.op,)]
-    root = op.Sqrt(sum_of(squared(term), segments, *total.node.inputs[2:]))
-    found = match(OneOf(sum_of(term, segments, *total.node.inputs[2:]), root), divisor)
+    # Grappler multiplies by the inverse root.
+    root = op[("Rsqrt" if node.op == "Mul" else "Sqrt",)](
+        sum_of(squared(term), segments, *total.node.inputs[2:])
+    )
+    whole = sum_of(term, segments, *total.node.inputs[2:])
+    found = match(root if node.op == "Mul" else OneOf(whole, root), divisor)
     if isinstance(found, Mismatch):
         raise MissError(f"the sum is not divided by its weights: {found.reason}")
     safe = node.op == "DivNoNan"

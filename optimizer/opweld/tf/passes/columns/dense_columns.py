@@ -7,9 +7,9 @@ from dataclasses import replace
 import tensorflow as tf
 
 from opweld.plans.columns import expressions as ex
-from opweld.plans.columns.column import Column, Dense, Entries, OneHot, Sparse
+from opweld.plans.columns.column import Column, Dense, Entries, OneHot, Ragged, Sparse
 from opweld.plans.columns.pieces import tensors_in
-from opweld.plans.columns.shapes import Moves, of_rank
+from opweld.plans.columns.shapes import REST, Moves, keeping, of_rank
 from opweld.tf.graph.nodes import Tensor, skip_identities
 from opweld.tf.graph.patterns import (
     ANY,
@@ -25,8 +25,9 @@ from opweld.tf.graph.patterns import (
 from opweld.tf.graph.rewriting import MissError, need, require
 from opweld.tf.passes.columns.entries import EntryReader
 from opweld.tf.passes.columns.ids import feature
+from opweld.tf.passes.columns.positions import NO_WEIGHTS, is_well_formed
 from opweld.tf.passes.columns.rows import DEPTH, Rows, rows_of, uncast_counts
-from opweld.tf.passes.columns.views import moves_between, unpadded, without_trailing_ones
+from opweld.tf.passes.columns.views import VIEWS, moves_between, unpadded, without_trailing_ones
 
 
 def plain(reader: EntryReader, result: Tensor) -> Column:
@@ -39,11 +40,12 @@ def plain(reader: EntryReader, result: Tensor) -> Column:
 
 
 def pooled(reader: EntryReader, result: Tensor) -> Column:
-    """The sum or mean over the ids' last axis, perhaps of masked rows."""
+    """The sum, mean or maximum over the ids' last axis, perhaps of masked rows."""
     rows, mask = _masked(skip_identities(result.node.inputs[0]))
     axis = _pooled_axis(result, rows.ids.rank or 0)
     if result.op == "Mean" and (mask or isinstance(rows.table, OneHot)):
         raise MissError("masked or one-hot rows are averaged by their number")
+    need(result.op != "Max" or not mask, "the maximum is taken of masked rows")
     entries = _dense_entries(reader, rows.ids, axis)
     if mask and mask.dtype == tf.bool:
         condition = reader.ids.read(mask)
@@ -54,6 +56,9 @@ def pooled(reader: EntryReader, result: Tensor) -> Column:
     elif mask:
         entries = replace(entries, weights=mask)
     column = Column(entries, rows.table, tail=_tail(result, (rows.ids.rank or 0) - 1))
+    if result.op == "Max":
+        need(isinstance(rows.table, OneHot), "only a sum or a mean of embeddings is fused")
+        return replace(column, combiner="max", empty_value=-math.inf)
     return replace(column, combiner="mean", empty_value=math.nan) if result.op == "Mean" else column
 
 
@@ -78,10 +83,22 @@ def indicator(reader: EntryReader, result: Tensor) -> Column:
 def counted(reader: EntryReader, result: Tensor) -> Column:
     """`bincount` of each row, as from Keras's `one_hot`, `multi_hot` and `count` modes."""
     ids = Var("a matrix of ids", lambda tensor: tensor.rank == 2)
-    unweighted = Constant("no weights", lambda value: value.size == 0)
-    counts = op.DenseBincount(ids, DEPTH, unweighted, binary_output=ANY)
+    _, shape, values = _sparse_matrix()
+    rows = Var("the rows of a split string or of a parsed feature", is_well_formed)
+    spellings = {"Dense": [ids], "Ragged": [rows, values], "Sparse": [rows, values, shape]}
+    counts = OneOf(
+        *(
+            op[(f"{kind}Bincount",)](*given, DEPTH, NO_WEIGHTS, binary_output=ANY)
+            for kind, given in spellings.items()
+        )
+    )
     found = require(counts, uncast_counts(result))
-    entries = _dense_entries(reader, found[ids], -1, (of_rank(2),))
+    if ids in found:
+        entries = _dense_entries(reader, found[ids], -1, (of_rank(2),))
+    elif shape in found:
+        entries = reader.read(found[rows], found[shape], found[values], exact=True)
+    else:
+        entries = Entries(Ragged(found[rows]), reader.ids.read(found[values]))
     table = OneHot(uniform_value(found[DEPTH]), ex.bounds(entries.ids)[0] < 0)
     return Column(entries, table, "max" if found[counts].node.attr("binary_output") else "sum")
 
@@ -113,16 +130,27 @@ def _dense_entries(
 ) -> Entries:
     expression = reader.ids.read(ids)
     sources = tensors_in(expression)
+    need(
+        not sources or not _are_positions(sources[0]),
+        "its ids are positions, which fuse_dense looks up",
+    )
     need(sources and sources[0].op != "Const", f"its ids are constant, or are {ids.dtype.name}")
     batch = without_trailing_ones((ids.dims or ())[: None if pooled is None else -1])
     moves = moves_between(sources[0], ids) + checks
     return Entries(Dense(sources[0], moves, pooled, len(batch)), expression)
 
 
+def _are_positions(ids: Tensor) -> bool:
+    """The dense pass reads the rows of those in place."""
+    while ids.op in (*VIEWS, "BroadcastTo", "Cast", "StridedSlice", "Tile"):
+        ids = ids.node.inputs[0]
+    return ids.op == "Range"
+
+
 def _pooling(entries: Entries, axis: int) -> Entries:
     """Entries that are combined along one axis, and not over all that a row has."""
     layout = entries.layout
-    if not isinstance(layout, Dense) or len(layout.moves) < 2:
+    if not isinstance(layout, Dense) or layout.moves[-1] != keeping(1, REST):
         return entries
     return replace(entries, layout=replace(layout, moves=layout.moves[:-1], pooled=axis))
 

@@ -251,7 +251,7 @@ def _shape_checks(origin: Origin, vectors: list[tuple[object, Tensor]]) -> tuple
         return ()
     sources = [(source, vector) for read, vector in vectors for source in tensors_in(read)]
     checks = [View(s, (*moves_between(s, vector), of_rank(1))) for s, vector in sources]
-    shape = origin.shape if origin.shape and origin.shape.rank else None
+    shape = origin.shape if origin.shape and origin.shape.rank and not origin.reshaped else None
     return (*checks, View(shape, moves_to(shape, shape))) if shape else tuple(checks)
 
 
@@ -265,9 +265,11 @@ def _dense(origin: Origin, batch_rank: int, source: Tensor) -> Dense:
     if not origin.flags:
         return Dense(source, (keeping(1, static_size(dims[1:]) or REST),), -1)
     moves = moves_between(source, origin.flags)
-    if origin.reshaped and not origin.divisors and len(dims) > batch_rank:
-        moves += (keeping(batch_rank, *[1] * (len(dims) - batch_rank - 1), KEEP),)
-    return Dense(source, (*moves, keeping(batch_rank, REST)), -1, batch_rank)
+    is_safe = origin.reshaped and not origin.divisors and len(dims) > batch_rank
+    ones = [1] * (len(dims) - batch_rank - 1)
+    moves += (keeping(batch_rank, *ones, KEEP),) * is_safe
+    moves += (keeping(batch_rank, REST),) * bool(ones or not is_safe)
+    return Dense(source, moves, -1, batch_rank)
 
 
 def _layout(origin: Origin, batch_rank: int, sources: list[Tensor]) -> Step:
@@ -276,7 +278,10 @@ def _layout(origin: Origin, batch_rank: int, sources: list[Tensor]) -> Step:
     if origin.dense_dims:
         return _dense(origin, batch_rank, sources[0])
     if origin.shape and origin.shape.rank != 0:
-        return Sparse(origin.indices, origin.shape, batch_rank)
+        rank = (
+            (origin.shape.shape or (None,))[0] if origin.reshaped and not origin.divisors else None
+        )
+        return Sparse(origin.indices, origin.shape, batch_rank, rank=rank)
     return Segments(origin.indices, origin.shape)
 
 

@@ -65,6 +65,11 @@ class IdReader:
 
         return at(tensor, 0, 0)
 
+    def step_of(self, tensor: Tensor) -> Expression | None:
+        """Just the op that gives `tensor`, if its result has the shape of its operands."""
+        found = self._of_op(tensor.node, feature) if tensor.dtype in _EXACT else None
+        return None if isinstance(found, Literal) else found
+
     def _of_op(self, node: Node, read: Read) -> Expression | None:
         match node.op:
             case "StringToHashBucketFast" | "StringToHashBucketStrong":

@@ -6,7 +6,7 @@ Those builds have kernels of their own, so a column is fused only within the op'
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from opweld.passes import PassContext
 from opweld.plans.columns import expressions as ex
-from opweld.plans.columns.column import Column, Dense, Group, Table
+from opweld.plans.columns.column import Column, Dense, Table
 from opweld.tf.graph import opdefs
 from opweld.tf.graph.fused import by_value
 from opweld.tf.graph.graph import Graph
@@ -70,24 +70,17 @@ def _sites(
         sharing[fusion.replaces].append(column)
     for group in groups:
         own = [fusions[column] for column in group.columns if column in fusions]
-        vectors = cache(partial(_vectors, group, own))
+        inputs = stock.Inputs(group)
         for fusion in own:
             if columns := sharing.pop(fusion.replaces, None):
-                lower = partial(_add, fusion, tables, vectors, not rejecting.isdisjoint(columns))
+                lower = partial(_add, fusion, tables, inputs, not rejecting.isdisjoint(columns))
                 yield Site(columns[0].result.node.name, columns, lower)
 
 
-def _vectors(group: Group, fusions: list[_Fusion]) -> dict[Tensor, Tensor]:
-    strings = [o.tensor for each in fusions for o in each.operands if isinstance(o, ex.Feature)]
-    return dict(zip(strings, stock.Inputs(group).vectors(strings), strict=True))
-
-
-def _add(
-    fusion: _Fusion, tables: Tables, vectors: Callable[[], dict[Tensor, Tensor]], rejects: bool
-) -> Replacement:
+def _add(fusion: _Fusion, tables: Tables, inputs: stock.Inputs, rejects: bool) -> Replacement:
     def tensor_of(operand: Any) -> Any:
         if isinstance(operand, ex.Feature):
-            return vectors()[operand.tensor]
+            return inputs.vector(operand.tensor)
         if isinstance(operand, Weight):
             return by_value(operand.source) if fusion.reads_whole else tables.tensor_of(operand)
         return operand() if callable(operand) else operand
@@ -169,7 +162,7 @@ def _embed(column: Column) -> _Fusion:
         raise MissError("it does not prune negative ids")
     sparse = ids or stock.filled_ids(fill)
     values = partial(stock.cast, sparse.values, tf.int64)
-    operands = table, values, sparse.dense_shape, sparse.indices
+    operands = table, values, sparse.checked_shape, sparse.indices
     attrs = {"combiner": _COMBINERS[column.combiner]}
     return _Fusion("KPFusedEmbedding", operands, attrs, (stock.matrix_result(column),))
 

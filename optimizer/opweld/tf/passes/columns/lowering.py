@@ -33,7 +33,6 @@ def run(sites: Sites, model: Model, context: PassContext) -> None:
 
 def _lower(sites: Sites, model: Model, graph: Graph, context: PassContext) -> None:
     survey = find_groups(model, graph)
-    context.misses += survey.misses
     fused: dict[Column, None] = {}
 
     def lower(site: Site) -> Replacement:
@@ -45,6 +44,7 @@ def _lower(sites: Sites, model: Model, graph: Graph, context: PassContext) -> No
         context.rewrote("columns fused", survey.count_once(fused))
         if context.target != "native":
             tidy(graph)
+    context.misses += dict.fromkeys(survey.misses)
 
 
 def tables_left(survey: Survey, lowered: Collection[Column]) -> set[Tensor]:

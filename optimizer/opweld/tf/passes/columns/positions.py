@@ -1,4 +1,4 @@
-"""The two long ways in which TensorFlow's Python spells out which row each entry is in."""
+"""The long ways in which TensorFlow's Python spells out which row each entry is in."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,10 @@ from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.patterns import Constant, OneOf, Pattern, Var, match, maybe, op, uniform_value
 from opweld.tf.passes.columns.extents import Extents
 from opweld.tf.passes.columns.ids import Read
+from opweld.tf.passes.columns.parsing import PARSERS
+
+NO_WEIGHTS = Constant("no weights", lambda value: value.size == 0)
+SPLITS = ("StringSplit", "StringSplitV2")
 
 
 def _cast(inner: Pattern) -> Pattern:
@@ -84,3 +88,28 @@ def row_splits(row_numbers: Tensor, count: Tensor | None) -> Tensor | None:
     same = Var("the same number", lambda tensor: tensor.items == found[splits].dims)
     counted = count is None or match(maybe(_cast, same - 1), count)
     return found[splits] if counted else None
+
+
+def bincount(rows: Pattern, count: Pattern) -> Pattern:
+    size = OneOf(op.Minimum(count, op.Maximum(count, Var())), count)
+    return op["DenseBincount", "Bincount"](rows, size, NO_WEIGHTS)
+
+
+def counted_rows(splits: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The row numbers, and how many rows there are, of `[0, *cumsum(bincount(rows, count))]`."""
+    rows, count = Var("rows", lambda t: t.rank == 1), Var("their number", lambda t: t.rank == 0)
+    found = match(op.ConcatV2([0], op.Cumsum(bincount(rows, count), 0), 0), splits)
+    return (found[rows], found[count]) if found and splits.dtype.is_integer else None
+
+
+def is_well_formed(positions: Tensor) -> bool:
+    """Whether sparse indices, row numbers or row splits are those of a split or a parser."""
+    if counted := counted_rows(positions):
+        positions = counted[0]
+    indices = Var("indices", lambda t: t.op in (*SPLITS, *PARSERS))
+    found = match(maybe(_cast, maybe(lambda inner: inner.at[:, 0], indices)), positions)
+    if not found or (source := found[indices]).op in SPLITS:
+        return bool(found)
+    node = source.node
+    ragged = len(node.attr("ragged_split_types")) if "ragged_split_types" in node.attrs else 0
+    return not len(node.attr("sparse_types")) <= source.index < len(node.dtypes) - ragged

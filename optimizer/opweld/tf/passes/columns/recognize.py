@@ -11,19 +11,20 @@ Any tail of the first line is a column too. So an outer op that is spelled in so
 in the graph, and what is inside it still fuses.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
 
-from opweld.plans.columns.column import Column, OneHot, Table
+from opweld.plans.columns.column import Column, OneHot, Ragged, Table
 from opweld.plans.columns.expressions import apply
 from opweld.plans.sizes import Dim
 from opweld.tf.graph.nodes import Node, Tensor, skip_identities
-from opweld.tf.graph.patterns import Var, match, op, uniform_value
+from opweld.tf.graph.patterns import ANY, OneOf, Pattern, Var, as_pattern, match, op, uniform_value
 from opweld.tf.graph.rewriting import MissError, need
-from opweld.tf.passes.columns.bags import DIVISIONS, REDUCTIONS, Bags, bags_of
+from opweld.tf.passes.columns.bags import DIVISIONS, REDUCTIONS, Bags, as_column, bags_of
 from opweld.tf.passes.columns.dense_columns import (
     counted,
     indicator,
@@ -34,8 +35,9 @@ from opweld.tf.passes.columns.dense_columns import (
 from opweld.tf.passes.columns.entries import EntryReader, indices_of, uncast
 from opweld.tf.passes.columns.extents import static_size
 from opweld.tf.passes.columns.ids import IdReader
+from opweld.tf.passes.columns.positions import bincount, counted_rows, is_well_formed, row_lengths
 from opweld.tf.passes.columns.rows import GATHERS
-from opweld.tf.passes.columns.views import unviewed
+from opweld.tf.passes.columns.views import unpadded, unviewed
 
 FILLS = ("SparseFillEmptyRows", "RaggedFillEmptyRows")
 _SELECTS = ("Select", "SelectV2")
@@ -44,7 +46,7 @@ _Idiom = Callable[[EntryReader, Tensor], Column]
 
 class Recognizer:
     def __init__(self, assets: Mapping[str, Path]) -> None:
-        self._reader = EntryReader(IdReader(assets))
+        self.reader = EntryReader(IdReader(assets))
         self._columns: dict[Tensor, Column | None] = {}
         # Why each op that was tried is not the result of a column.
         self.reasons: dict[Node, str] = {}
@@ -57,7 +59,7 @@ class Recognizer:
     def _recognize(self, tensor: Tensor) -> Column | None:
         for idiom in _IDIOMS.get(tensor.op, ()):
             try:
-                return _shaped_like(tensor, idiom(self._reader, tensor))
+                return _shaped_like(tensor, idiom(self.reader, tensor))
             except MissError as reason:
                 self.reasons.setdefault(tensor.node, str(reason))
         return None
@@ -75,7 +77,7 @@ def _shaped_like(result: Tensor, column: Column) -> Column:
 def _restored(reader: EntryReader, result: Tensor) -> Column:
     """The safe lookup ends by giving its rows the ids' leading dimensions again."""
     inner, shape = map(skip_identities, result.node.inputs)
-    if inner.op not in (*_SELECTS, *DIVISIONS, *REDUCTIONS):
+    if inner.op not in (*_SELECTS, *DIVISIONS, *REDUCTIONS, "Mul"):
         raise MissError(f"expected a sparse lookup, found {inner.op}")
     dims = reader.extents.of(shape)
     if not dims or -1 in dims:
@@ -101,6 +103,34 @@ def _lookup(reader: EntryReader, result: Tensor, batch: tuple[Dim, ...] | None =
         trimmed=bags.count is None,
         order=bags.order,
     )
+
+
+def _averaged(reader: EntryReader, result: Tensor) -> Column:
+    """A sum over its ragged rows' lengths, or over the sum of the mask that weighs its rows."""
+    total, divisor = map(skip_identities, result.node.inputs)
+    need(total.op in ("Sum", *REDUCTIONS), f"expected a sum of rows, found {total.op}")
+    column = (pooled if total.op == "Sum" else _lookup)(reader, total)
+    entries, safe = column.entries, result.op == "DivNoNan"
+    is_sum = column.combiner == "sum" and isinstance(column.table, Table) and not column.fill
+    need(is_sum and not entries.conditions and total.rank == 2, "it is not a plain sum of rows")
+    need((divisor.shape or ())[1:] == (1,), "its sum is not divided row by row")
+    counts = as_column(divisor)
+    sizes = _sizes_of_rows(column, safe)
+    mask = Var("its mask", lambda t: total.op == "Sum" and unpadded(t) == entries.weights)
+    expected = OneOf(*sizes, op.Sum(mask, OneOf(1, [1]), keep_dims=ANY))
+    need(any(match(expected, t) for t in (counts, divisor) if t), "it is not divided by its size")
+    return replace(column, combiner="mean", safe_division=safe, empty_value=0 if safe else math.nan)
+
+
+def _sizes_of_rows(column: Column, may_be_negative: bool) -> Iterator[Pattern]:
+    """The spellings of the number of entries in each row, as floats."""
+    layout = column.entries.layout
+    if not isinstance(layout, Ragged) or column.entries.weights or column.trimmed:
+        return
+    if may_be_negative or is_well_formed(layout.splits):
+        yield op.Cast(row_lengths(as_pattern(layout.splits)), DstT=tf.float32)
+    if found := counted_rows(layout.splits):
+        yield op.Cast(bincount(*map(as_pattern, found)), DstT=tf.float32)
 
 
 def _filled_lookup(
@@ -161,15 +191,15 @@ def _first_id_without_row(table: Table | OneHot) -> int:
 
 
 _IDIOMS: dict[str, tuple[_Idiom, ...]] = {
-    **dict.fromkeys([*_SELECTS, *REDUCTIONS, "DivNoNan"], (_lookup,)),
-    **dict.fromkeys(
-        [*GATHERS, "OneHot", "Mul", "ParallelDynamicStitch", "DynamicStitch"], (plain,)
-    ),
-    **dict.fromkeys(["RealDiv", "Div"], (_lookup, plain)),
+    **dict.fromkeys([*_SELECTS, *REDUCTIONS], (_lookup,)),
+    **dict.fromkeys([*GATHERS, "OneHot", "ParallelDynamicStitch", "DynamicStitch"], (plain,)),
+    **dict.fromkeys(DIVISIONS, (_lookup, _averaged, plain)),
+    "Mul": (plain, _lookup),
     "Reshape": (_restored, plain),
     "Sum": (indicator, pooled),
     "Mean": (pooled,),
+    "Max": (pooled,),
     "Cast": (plain, counted),
-    "DenseBincount": (counted,),
+    **dict.fromkeys(["DenseBincount", "RaggedBincount", "SparseBincount"], (counted,)),
     "ScatterNd": (weighted_indicator,),
 }

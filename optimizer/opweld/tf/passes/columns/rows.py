@@ -92,7 +92,9 @@ def _table(weights: Sequence[Weight], strategy: Literal["div", "mod"] = "div") -
 def _weight(tensor: Tensor) -> Weight:
     weight = weight_of(tensor)
     if weight is None:
-        raise MissError("the table is computed, or is a variable that the model writes")
+        raise MissError(
+            "the table is computed for each request, or is a variable that the model writes"
+        )
     need(weight.dtype == tf.float32, f"the table is {weight.dtype.name}, and only float32 is fused")
     if not weight.shape or not weight.nbytes:
         raise MissError("the table is empty")
@@ -122,7 +124,9 @@ def _clipped(tensor: Tensor) -> Rows:
     ones = Var("ones", lambda tensor: uniform_value(tensor) == 1)
     guarded = select(positive, op.Sqrt(select(positive, squares, ones)), squares)
     scaled = maybe(lambda inner: inner * factor, x)
-    by_inverse = scaled * op.Minimum(op.Rsqrt(squares), limit)
+    shrink = op.Minimum(op.Rsqrt(squares), limit)
+    # Grappler moves the constant towards the other factor.
+    by_inverse = OneOf(scaled * shrink, x * (shrink * factor), x * shrink * factor)
     by_norm = scaled / op.Maximum(OneOf(op.Sqrt(squares), guarded), limit)
     found = match(OneOf(by_norm, by_inverse), tensor)
     if isinstance(found, Mismatch):

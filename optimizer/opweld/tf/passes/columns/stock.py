@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from opweld.plans.columns import expressions as ex
 from opweld.plans.columns.column import Column, Dense, Group, Numeric, Part
-from opweld.plans.columns.shapes import KEEP, Move
+from opweld.plans.columns.shapes import KEEP
 from opweld.tf.graph.nodes import Node, Tensor, skip_identities
 from opweld.tf.graph.patterns import OneOf, Var, match, op
 from opweld.tf.passes.columns.entries import unpruned
 from opweld.tf.passes.columns.extents import Extents
+from opweld.tf.passes.columns.positions import is_well_formed
 
 _VALUES = Var("ids")
 _KEPT = op.Where(op.GreaterEqual(_VALUES, 0))
@@ -25,6 +26,12 @@ class SparseIds:
     indices: Tensor
     values: Tensor
     dense_shape: Tensor
+    was_reshaped: bool = False
+
+    def checked_shape(self) -> Tensor:
+        """The reshape refused another rank, which a request can give all but a parsed feature."""
+        is_sure = not self.was_reshaped or is_well_formed(self.indices)
+        return self.dense_shape if is_sure else checked(self.dense_shape)
 
     def unreshaped(self) -> "SparseIds":
         """From before any `SparseReshape` to the shape that it had already."""
@@ -34,11 +41,12 @@ class SparseIds:
         indices, shape = map(skip_identities, node.inputs[:2])
         if not (dims := extents.of(shape)) or dims != extents.of(node[1]):
             return self
-        return SparseIds(indices, self.values, shape).unreshaped()
+        return SparseIds(indices, self.values, shape, was_reshaped=True).unreshaped()
 
 
 def filled_ids(fill: Node) -> SparseIds:
-    return SparseIds(*map(skip_identities, fill.inputs[:3])).unreshaped()
+    indices, values, shape = map(skip_identities, fill.inputs[:3])
+    return SparseIds(indices, values, shape).unreshaped()
 
 
 def ids_with_negatives(fill: Node) -> SparseIds | None:
@@ -116,59 +124,31 @@ def rejecting_empty(result: Tensor) -> Tensor:
 class Inputs:
     """A group's inputs of one value a row, as vectors.
 
-    Requests need not have the declared shapes. Where the original reshapes such an input, it takes
-    `[B]` and `[B, 1]` alike, and so do these. Any other shape fails the request.
+    Requests need not have the declared shapes. An input that the original flattens is flattened
+    here too. Any other keeps its surplus axes, so that the op which takes it fails.
     """
 
     def __init__(self, group: Group) -> None:
         self._rank = group.batch_rank
-        self._firsts: dict[Tensor, Move | None] = {}
-        for source, first in filter(None, map(_first_reshape, group.parts)):
-            agrees = self._rank == 1 and self._firsts.get(source, first) is not None
-            self._firsts[source] = first if agrees else None
+        uses = [use for part in group.parts if (use := _use_of(part))]
+        flat = {source for source, is_flat in uses if is_flat and self._rank == 1}
+        self.flattened = flat - {source for source, is_flat in uses if not is_flat}
 
-    def is_reshaped(self, tensor: Tensor) -> bool:
-        return self._firsts.get(tensor) is not None
-
-    def vectors(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Whoever takes these must check that they are vectors."""
-        add = tensors[0].node.graph.add
-        by_row = [t for t in tensors if (first := self._firsts.get(t)) and KEEP in first.numbers]
-        rows = _common_rows(by_row) if by_row else None
-        results = []
-        for tensor in tensors:
-            ones = list(range(self._rank, tensor.rank or 0))
-            if self.is_reshaped(tensor):
-                tensor = add("Reshape", tensor, rows if tensor in by_row else [-1])[0]
-            elif ones:
-                tensor = add("Squeeze", tensor, squeeze_dims=ones)[0]
-            results.append(tensor)
-        return results
+    def vector(self, tensor: Tensor) -> Tensor:
+        add, ones = tensor.node.graph.add, list(range(self._rank, tensor.rank or 0))
+        if tensor in self.flattened:
+            return add("Reshape", tensor, [-1])[0]
+        return add("Squeeze", tensor, squeeze_dims=ones)[0] if ones else tensor
 
 
-def _first_reshape(part: Part) -> tuple[Tensor, Move | None] | None:
-    """A part's input, and the reshape, if any, that hides a trailing axis more or less."""
+def _use_of(part: Part) -> tuple[Tensor, bool] | None:
+    """A part's input, and whether the first reshape that it meets takes any shape."""
     value = part.value
     if isinstance(value, Numeric):
         source, moves = value.tensor, value.moves + (() if value.matrix else part.moves)
     elif isinstance(layout := value.entries.layout, Dense):
-        passes_on = layout.pooled is None or layout.source.rank == 1
-        source, moves = layout.source, layout.moves + (part.moves if passes_on else ())
+        source, moves = layout.source, layout.moves + (part.moves if layout.pooled is None else ())
     else:
         return None
-    expansions = next((at for at, move in enumerate(moves) if move.op != "expand"), None)
-    if expansions is None or moves[expansions].op != "reshape":
-        return source, None
-    fits = moves[expansions].numbers.count(KEEP) <= (1 if source.rank > 1 else 2) + expansions
-    return source, moves[expansions] if fits else None
-
-
-def _common_rows(tensors: Sequence[Tensor]) -> Tensor:
-    """The distinct sizes of the tensors' first axes."""
-    graph, add = tensors[0].node.graph, tensors[0].node.graph.add
-    if len(tensors) == 1:
-        return add("Slice", add("Shape", tensors[0])[0], [0], [1])[0]
-    mark, shapes = graph.const([-1]), add("ShapeN", tensors).outputs
-    sizes = add("ConcatV2", [part for shape in shapes for part in (mark, shape)], 0)[0]
-    firsts = add("AddV2", add("Where", add("Less", sizes, 0)[0])[0], 1)[0]
-    return add("Unique", add("GatherNd", sizes, firsts)[0])[0]
+    first = next((move for move in moves if move.op != "expand"), None)
+    return source, bool(first and first.op == "reshape" and KEEP not in first.numbers)

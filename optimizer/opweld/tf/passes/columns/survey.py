@@ -12,6 +12,7 @@ from opweld.tf.graph.nodes import Node, Tensor, ancestors, post_order, skip_iden
 from opweld.tf.graph.weights import weight_of
 from opweld.tf.model import Model
 from opweld.tf.passes.columns.bags import REDUCTIONS
+from opweld.tf.passes.columns.entries import EntryReader
 from opweld.tf.passes.columns.groups import Grouper
 from opweld.tf.passes.columns.recognize import FILLS, Recognizer
 from opweld.tf.passes.columns.rows import GATHERS
@@ -28,6 +29,8 @@ class Survey:
     signatures: list[set[Node]]
     # Whether the graph can be given new variables.
     has_checkpoint: bool
+    roots: list[Node]
+    reader: EntryReader
 
     def count_once(self, columns: Collection[Column]) -> int:
         """Signatures have copies of a column, so a table counts as often as any one uses it."""
@@ -48,7 +51,8 @@ def find_groups(model: Model, graph: Graph) -> Survey:
             found[node] = item
         return _needs(node, found.get(node))
 
-    remaining = list(post_order([*graph.sinks.values(), *graph.pinned], needs))
+    roots = [*graph.sinks.values(), *graph.pinned]
+    remaining = list(post_order(roots, needs))
     read = {tensor.node for item in found.values() for tensor in tensors_in(item)}
     misses = [
         Miss(node.name, reason)
@@ -60,8 +64,9 @@ def find_groups(model: Model, graph: Graph) -> Survey:
     sinks = [
         [graph.sinks[name] for name in names] for names in (outputs if is_main else [graph.sinks])
     ]
-    needed = [set(ancestors(roots)) for roots in sinks if groups]
-    return Survey(groups, remaining, misses, needed, is_main and model.has_checkpoint)
+    needed = [set(ancestors(each)) for each in sinks if groups]
+    has_checkpoint = is_main and model.has_checkpoint
+    return Survey(groups, remaining, misses, needed, has_checkpoint, roots, recognizer.reader)
 
 
 def needed_after(survey: Survey, replaced: Iterable[Group]) -> list[Node]:
@@ -94,8 +99,11 @@ def batches(graph: Graph, survey: Survey) -> list[list[Group]]:
 def _needs(node: Node, item: Group | None) -> list[Node]:
     if item is None:
         return node.operands
-    waits = sorted(node.graph.guards.controls(node[0]), key=lambda control: control.name)
-    return [tensor.node for tensor in tensors_in(item)] + waits
+    return [tensor.node for tensor in tensors_in(item)] + waits_of(node)
+
+
+def waits_of(result: Node) -> list[Node]:
+    return sorted(result.graph.guards.controls(result[0]), key=lambda control: control.name)
 
 
 def _runs_as_its_inputs_do(graph: Graph, item: Group) -> bool:

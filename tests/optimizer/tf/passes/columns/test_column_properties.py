@@ -165,8 +165,10 @@ def test_drawn_columns_fuse_and_keep_their_outputs(target, tmp_path, model):
     result = columns.fuse(export(columns.randomized(lambda: build(model)), tmp_path), target)
     columns.assert_lowered(result, target)
     if target == "native":
-        assert not sparse_ops(result) and result.ops["OpweldColumns2"] == 2
-        left = computed_ops(result) - {"ParseExampleV2"}
+        # What stays in the graph gets its parsed features from one more op.
+        ops = 2 + (model["parsed"] and weights_are_compacted(model))
+        assert not sparse_ops(result) and result.ops["OpweldColumns2"] == ops
+        left = computed_ops(result)
         assert left <= (DENSE_TO_SPARSE if weights_are_compacted(model) else set())
     requests = [draw_request(model, *case) for case in [(1, 0), (24, 0.3), (3, 1), (0, 0)]]
     assert assert_alike(result, *requests) >= 3

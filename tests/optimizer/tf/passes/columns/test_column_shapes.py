@@ -45,6 +45,10 @@ MODELS = {
     "added": ([None], lambda shape: tf.add_n(gathered(shape))),
     "deep": ([None], lambda shape: feature_columns(shape, fc.input_layer, embedded)),
     "deep matrices": ([None, 1], lambda shape: feature_columns(shape, fc.input_layer, embedded)),
+    "indicators": (
+        [None],
+        lambda shape: feature_columns(shape, fc.input_layer, fc.indicator_column),
+    ),
     "wide": ([None], lambda shape: feature_columns(shape, fc.linear_model, lambda column: column)),
 }
 
@@ -76,8 +80,8 @@ def test_other_shapes_are_treated_as_the_original_treats_them(name, target, tmp_
     for shape in SHAPES:
         for changed in ("a", "d", NAMES):
             given = request(shape, changed)
-            # Stock ops and Kunpeng's take just one value a row, as a vector or a matrix.
-            is_owed = target == "native" or (shape in [(6,), (6, 1)] and len(changed) == 1)
+            # Stock ops and Kunpeng's take the declared shape, unless the original flattens it.
+            is_owed = target == "native" or (name == "flattened" and shape in [(6,), (6, 1)])
             # Nor does our op pool along an axis that is not the last of the ids.
             is_owed &= (name, shape, changed) != ("pooled", (6, 1, 3), NAMES)
             if is_owed or not is_refused(result, 1, given):
@@ -95,3 +99,16 @@ def test_the_parts_of_a_sparse_tensor_have_other_ranks(fuse, function):
     for key in ("x_indices", "x_values"):
         shapes = (np.expand_dims(good[key], axis) for axis in (0, -1))
         result.assert_both_reject(*({**good, key: values} for values in shapes))
+
+
+def test_ragged_values_gain_an_axis(fuse, target):
+    def build():
+        splits, values = (placeholder(name, [None], tf.int64) for name in ("splits", "values"))
+        return columns.safe_lookup(
+            table(), tf.RaggedTensor.from_row_splits(values, splits).to_sparse()
+        )
+
+    result = fuse(build)
+    result.assert_both_reject({"splits": [0, 1, 4], "values": integers(0, 10, 4, 3)})
+    if target == "native":
+        result.assert_same({"splits": [0, 1, 4], "values": integers(0, 10, 4, 1)})

@@ -169,7 +169,7 @@ def test_embed_prunes_and_checks_its_ids(combiner, tmp_path):
         lambda: {"y": safe_lookup(table(), sparse_input(), combiner=combiner)}, tmp_path
     )
     result = kunpeng(source, "embed")
-    assert set(result.ops) == {"Placeholder", "Const", "KPFusedEmbedding"}
+    assert set(result.ops) == {"Placeholder", "Const", "EnsureShape", "KPFusedEmbedding"}
     answer = result.assert_same(sparse_request([]), sparse_request([[1, -1, 9], [-5], [], [0]]))
     assert answer["y"].any(axis=1).tolist() == [True, False, False, True]
     good = sparse_request([[1, 2], [3]])

@@ -66,7 +66,7 @@ def _entries(column: Column, fill: Node) -> tuple[Tensor, Tensor, Tensor, bool]:
     rows = add("GatherV2", sparse.indices, 0, 1)[0]
     for positions in prunings:
         rows = add("GatherV2", rows, positions, 0)[0]
-    return ids, rows, add("GatherV2", sparse.dense_shape, 0, 0)[0], is_well_formed
+    return ids, rows, add("GatherV2", sparse.checked_shape(), 0, 0)[0], is_well_formed
 
 
 def _weights(fill: Node) -> Tensor | None:

@@ -59,7 +59,7 @@ class Joiner:
 
         def is_vector(part: Part) -> bool:
             tensor = _tensor_of(part)
-            return part.width == 1 and (tensor.rank == rank or lanes.inputs.is_reshaped(tensor))
+            return part.width == 1 and (tensor.rank == rank or tensor in lanes.inputs.flattened)
 
         for are_vectors, members in groupby(parts, is_vector):
             if len(run := list(members)) > 1 and are_vectors:

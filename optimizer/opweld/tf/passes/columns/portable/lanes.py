@@ -55,11 +55,11 @@ class Lanes:
         """Tensors with one element for each row, side by side."""
         add, rank = self._graph.add, len(self._batch)
         if len(tensors) == 1:
-            return checked(self.inputs.vectors(tensors)[0], self._batch)
-        if all(t.rank == rank + 1 and not self.inputs.is_reshaped(t) for t in tensors):
+            return checked(self.inputs.vector(tensors[0]), self._batch)
+        if all(t.rank == rank + 1 and t not in self.inputs.flattened for t in tensors):
             stacked = add("ConcatV2", tensors, rank)[0]
         else:
-            stacked = add("Pack", self.inputs.vectors(tensors), axis=rank)[0]
+            stacked = add("Pack", [*map(self.inputs.vector, tensors)], axis=rank)[0]
         return checked(stacked, (*self._batch, len(tensors)))
 
     def constant(self, values: Sequence[Any], dtype: tf.DType = tf.int64) -> Tensor:
