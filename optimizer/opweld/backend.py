@@ -7,7 +7,7 @@ import importlib
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, cast
 
@@ -87,6 +87,41 @@ class Hints:
     is_key: bool = False
     # The values set the size of a tensor, so a large one would exhaust the memory.
     is_size: bool = False
+
+
+@dataclass(frozen=True)
+class Feature:
+    """What a model reads from each serialized `Example`."""
+
+    name: str
+    dtype: str
+    size: int = 1
+    # Any multiple of `size` will do.
+    is_list: bool = True
+    is_required: bool = False
+    # One of a `SequenceExample`'s feature lists, with `size` values a step.
+    has_steps: bool = False
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Inputs that hold the lists of all rows end to end, and those that cut them into rows."""
+
+    values: Sequence[str]
+    # By key: row_splits, row_starts, row_limits, lengths, row_ids, indices or dense_shape.
+    parts: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows of data make a request, where the signature does not tell."""
+
+    lists: Sequence[Lists] = ()
+    # The inputs that take serialized `Example`s, and those of them that take only one.
+    examples: Mapping[str, Sequence[Feature]] = field(default_factory=dict)
+    single: Collection[str] = ()
+    # By input, the id that the model skips, where that is not 0.
+    padding: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -185,6 +220,8 @@ class Backend(Protocol):
         """Reads and screens a model without running it. `scratch` outlives the model."""
 
     def sampler(self, model: Any) -> Sampler: ...
+
+    def layout(self, model: Any, signature: str) -> Layout: ...
 
     def serve(self, source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> Runtime:
         """Raises `ModelError`, with the runtime's reason, if the model does not load."""

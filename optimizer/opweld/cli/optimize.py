@@ -32,7 +32,7 @@ def optimize(
     ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder to write.")] = None,
     requests: Annotated[
-        Path | None, typer.Option(help="TensorFlow Serving REST bodies to verify and time with.")
+        Path | None, typer.Option(help=f"{options.REQUESTS_HELP} To verify and time with.")
     ] = None,
     target: options.TargetName = None,
     outputs: options.OutputNames = None,

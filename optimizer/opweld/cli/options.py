@@ -10,6 +10,7 @@ from opweld.config_files import MAX_CONFIG_BYTES, parse_config
 from opweld.errors import ConfigError
 
 MODEL_HELP = "A SavedModel, frozen graph or ONNX model, or an archive of one."
+REQUESTS_HELP = "Requests as JSON, CSV, Parquet, TFRecord or .npz."
 
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", help="A JSON or YAML config. Other options override it.")

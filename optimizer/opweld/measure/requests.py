@@ -1,6 +1,7 @@
 """Reads TensorFlow Serving REST bodies, and decodes them against a model's signatures."""
 
 import base64
+import gzip
 import json
 import pkgutil
 import re
@@ -25,16 +26,16 @@ _SERIALIZE_EXAMPLES = "opweld.tf.sampling.rest_examples:serialize"
 _SPACE = re.compile(r"\s*")
 
 
-def read_bodies(path: Path) -> list[Any]:
+def read_bodies(path: Path, is_gzipped: bool = False) -> list[Any]:
     """The file holds one body, a list of them, or one a line."""
     try:
-        with path.open("rb") as file:
+        with gzip.open(path) if is_gzipped else path.open("rb") as file:
             data = file.read(MAX_REQUESTS_BYTES + 1)
         if len(data) > MAX_REQUESTS_BYTES:
             raise LimitError(f"{path.name} is larger than {MAX_REQUESTS_BYTES >> 20} MiB")
         bodies = list(_bodies(data.decode(json.detect_encoding(data))))
     except OSError as error:
-        raise RequestsError(f"cannot read {path}: {error.strerror}") from None
+        raise RequestsError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeError as error:
         raise RequestsError(f"save {path.name} as UTF-8 ({error})") from None
     except (ValueError, RecursionError) as error:
@@ -119,6 +120,11 @@ def _columns(instances: Any) -> Any:
     return {key: [instance[key] for instance in instances] for key in first}
 
 
+def input_named(given: str, inputs: Collection[str]) -> str | None:
+    spellings = (given, f"{given}:0", given.removesuffix(":0"))
+    return next((key for key in spellings if key in inputs), None)
+
+
 def _feeds(value: Any, inputs: Mapping[str, TensorSpec], ignored: set[str]) -> Arrays:
     required = [key for key, spec in inputs.items() if not spec.optional]
     if not _is_named(value):
@@ -127,8 +133,7 @@ def _feeds(value: Any, inputs: Mapping[str, TensorSpec], ignored: set[str]) -> A
         value = {only[0]: value}
     feeds, extra = {}, []
     for given, data in value.items():
-        spellings = (given, f"{given}:0", given.removesuffix(":0"))
-        if (key := next((key for key in spellings if key in inputs), None)) is None:
+        if (key := input_named(given, inputs)) is None:
             extra.append(given)
             continue
         if key in feeds:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from opweld.backend import Source
+from opweld.backend import Layout, Source
 from opweld.config import Config
 from opweld.errors import ConfigError, unknown
 from opweld.kernels.build import build
@@ -15,6 +15,7 @@ from opweld.onnx.io.loading import read_model
 from opweld.onnx.io.signature import SIGNATURE
 from opweld.onnx.model import OnnxModel
 from opweld.onnx.runtime import OnnxRuntime
+from opweld.onnx.sampling.layout import layout_of
 from opweld.onnx.sampling.sampler import OnnxSampler
 from opweld.sources import Limits
 
@@ -43,6 +44,10 @@ def load(
 
 def sampler(model: OnnxModel) -> OnnxSampler:
     return OnnxSampler(model)
+
+
+def layout(model: OnnxModel, signature: str) -> Layout:
+    return layout_of(model)
 
 
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> OnnxRuntime:

@@ -32,8 +32,8 @@ def optimize(
 ) -> Report:
     """Writes a faster model with the same outputs into the folder `out`, with its report.
 
-    `requests` is a file of TensorFlow Serving REST bodies to verify and time with. `force` replaces
-    an `out` that is in use. `progress` is called as each stage begins, and may block.
+    `requests` is a JSON, CSV, Parquet, TFRecord or .npz file to verify and time with. `force`
+    replaces an `out` that is in use. `progress` is called as each stage begins, and may block.
     Raises `OpweldError`, and then leaves `out` as it was.
     """
     # Imported here so that `import opweld` needs no NumPy.

@@ -14,7 +14,6 @@ from opweld.config import Config
 from opweld.errors import ConfigError, RecipeError
 from opweld.measure import benchmark
 from opweld.measure.reference import Reference
-from opweld.measure.requests import decode_bodies, ignored_keys_warning, read_bodies
 from opweld.measure.runner import Runner
 from opweld.measure.verify import Verifier
 from opweld.pipeline import describe, intake, output
@@ -26,6 +25,8 @@ from opweld.pipeline.workshop import Workshop
 from opweld.report.page import render_page
 from opweld.report.schema import Report
 from opweld.sources import Limits, locate
+from opweld.traffic.files import open_requests
+from opweld.traffic.reading import Traffic
 
 _LARGE_MODEL_BYTES = 512 * 2**20
 # Steps that only TensorFlow has. They are named, so that other jobs do not import it.
@@ -73,7 +74,7 @@ def _check_paths(job: Job) -> None:
 
 def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path]:
     start = time.monotonic()
-    bodies = read_bodies(job.requests) if job.requests else []
+    requests = open_requests(job.requests) if job.requests else None
     source = locate(job.model, scratch, job.limits or Limits())
     output.protect_inputs(job.out, [] if source.path.is_relative_to(scratch) else [source.path])
     plan = make_plan(job.config, source.format, bool(job.recipes))
@@ -83,16 +84,15 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
     runner = Runner(source.format, job.config, scratch, libraries, capacity=2 if large else 3)
     with closing(runner):
         model = intake.load(source, job.config, scratch, libraries, job.limits)
-        ignored: set[str] = set()
-        own = decode_bodies(bodies, model.signatures, ignored)
+        traffic = Traffic(requests, model) if requests else None
+        own = traffic.sample() if traffic else []
         users = find_users(model, own, job.config, plan)
         plan = users.told_to(plan)
         progress("sample")
         reference = Reference(runner, source)
         baseline = intake.record(reference, model, own, job.config, users.layouts)
-        if ignored and job.requests:
-            baseline.warnings.append(ignored_keys_warning(job.requests.name, ignored))
-        notes = [*model.notes, *users.notes]
+        baseline.warnings += traffic.warnings if traffic else []
+        notes = [*model.notes, *users.notes, *(traffic.notes if traffic else ())]
         if job.recipes and source.format == "tensorflow":
             verify_recipes = pkgutil.resolve_name(_VERIFY_RECIPES)
             checked = verify_recipes(model, job.recipes, own, runner, job.config, scratch)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from opweld.backend import Source
+from opweld.backend import Layout, Source
 from opweld.config import Config
 from opweld.errors import ConfigError
 from opweld.sources import Limits
@@ -17,6 +17,7 @@ from opweld.tf.io.screening import screen
 from opweld.tf.io.upgrading import upgrade_graph_def
 from opweld.tf.model import Model
 from opweld.tf.runtime import SessionRuntime, session_config
+from opweld.tf.sampling.layout import layout_of
 from opweld.tf.sampling.sampler import GraphSampler
 
 
@@ -36,6 +37,10 @@ def load(
 
 def sampler(model: Model) -> GraphSampler:
     return GraphSampler(model)
+
+
+def layout(model: Model, signature: str) -> Layout:
+    return layout_of(model.graph, model.signatures[signature])
 
 
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> SessionRuntime:

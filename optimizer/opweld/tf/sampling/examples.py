@@ -14,7 +14,7 @@ from opweld.tf.graph import opdefs
 from opweld.tf.graph.nodes import Node, Tensor, skip_identities
 from opweld.tf.sampling.values import Drawer
 
-_LISTS = {tf.string: "bytes_list", tf.int64: "int64_list", tf.float32: "float_list"}
+VALUE_LISTS = {tf.string: "bytes_list", tf.int64: "int64_list", tf.float32: "float_list"}
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,15 @@ class Feature:
 
 def examples(drawer: Drawer, parser: Node, count: int) -> list[bytes]:
     messages = [tf.train.Example() for _ in range(count)]
-    _fill(drawer, _features(parser, ""), [message.features for message in messages])
+    _fill(drawer, parsed_features(parser, ""), [message.features for message in messages])
     return [message.SerializeToString(deterministic=True) for message in messages]
 
 
 def sequence_examples(drawer: Drawer, parser: Node, count: int) -> list[bytes]:
     messages = [tf.train.SequenceExample() for _ in range(count)]
-    _fill(drawer, _features(parser, "context_"), [message.context for message in messages])
+    _fill(drawer, parsed_features(parser, "context_"), [message.context for message in messages])
     steps = drawer.lengths(count, drawer.style.steps)
-    for feature in _features(parser, "feature_list_"):
+    for feature in parsed_features(parser, "feature_list_"):
         # A list of floats in a step is a numeric column, which takes exactly one.
         varies = feature.is_list and not feature.values.dtype.is_floating
         total = int(steps.sum())
@@ -46,7 +46,7 @@ def sequence_examples(drawer: Drawer, parser: Node, count: int) -> list[bytes]:
             entries = message.feature_lists.feature_list[feature.key]
             entries.SetInParent()
             for cell in islice(cells, length):
-                getattr(entries.feature.add(), _LISTS[feature.values.dtype]).value.extend(cell)
+                getattr(entries.feature.add(), VALUE_LISTS[feature.values.dtype]).value.extend(cell)
     return [message.SerializeToString(deterministic=True) for message in messages]
 
 
@@ -57,7 +57,9 @@ def _fill(drawer: Drawer, features: Iterator[Feature], holders: Sequence[Any]) -
         sizes = feature.size * (lengths if feature.is_list else present)
         for holder, row in zip(holders, _rows(drawer, feature, sizes), strict=True):
             if row:
-                getattr(holder.feature[feature.key], _LISTS[feature.values.dtype]).value.extend(row)
+                getattr(
+                    holder.feature[feature.key], VALUE_LISTS[feature.values.dtype]
+                ).value.extend(row)
 
 
 def _rows(drawer: Drawer, feature: Feature, sizes: NDArray[Any]) -> list[list[Any]]:
@@ -66,7 +68,7 @@ def _rows(drawer: Drawer, feature: Feature, sizes: NDArray[Any]) -> list[list[An
     return [list(islice(values, size)) for size in sizes]
 
 
-def _features(parser: Node, prefix: str) -> Iterator[Feature]:
+def parsed_features(parser: Node, prefix: str) -> Iterator[Feature]:
     """Every parser op names its arguments alike: `context_dense_keys`, `sparse_values`."""
     definition = opdefs.definition(parser.op)
     inputs = _by_argument(parser, definition.input_arg, parser.inputs)

@@ -2,27 +2,50 @@
 
 from collections.abc import Iterator, Mapping
 
-from opweld.backend import Signature
+from opweld.backend import Lists, Signature
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, forward_operands, post_order
 from opweld.tf.graph.protos import tensor_named
+from opweld.tf.sampling.composites import components
 from opweld.tf.sampling.flow import uses
 
 
-def list_roles(graph: Graph, signature: Signature) -> dict[str, str]:
-    """Each such input's role: values, row_splits, row_starts, row_limits, lengths or row_ids."""
+def input_lists(graph: Graph, signature: Signature) -> list[Lists]:
+    """The sparse and ragged values among the inputs. No input is part of two."""
+    found: list[Lists] = []
+    taken: set[str] = set()
+    for key in signature.inputs:
+        if key not in taken and (parts := components(graph, key, signature.inputs)):
+            taken.update(parts.values())
+            found.append(Lists([parts.pop("values")], {k: role for role, k in parts.items()}))
+    for key, (role, cut) in _cuts(graph, signature).items():
+        # Ids and their weights may share their splits, and lengths may come beside offsets.
+        known = next((one for one in found if key in one.parts or cut <= set(one.values)), None)
+        values, parts = sorted(cut - taken), {} if key in taken else {key: role}
+        if known:
+            found[found.index(known)] = Lists([*known.values, *values], {**known.parts, **parts})
+        elif values and parts:
+            found.append(Lists(values, parts))
+        else:
+            continue
+        taken.update(values, parts)
+    return found
+
+
+def _cuts(graph: Graph, signature: Signature) -> dict[str, tuple[str, set[str]]]:
+    """For each input that cuts others into rows, its role and those others."""
     inputs = {key: tensor_named(graph, spec.name) for key, spec in signature.inputs.items()}
     vectors = {k for k, t in inputs.items() if t.dtype.is_integer and t.rank in (None, 1)}
     outputs = [graph.sinks[spec.name] for spec in signature.outputs.values()]
-    roles: dict[str, str] = {}
+    cuts: dict[str, tuple[str, set[str]]] = {}
     for values, partition, default in _partitioned(outputs) if vectors else ():
         cutting = _sources(partition, inputs)
         if len(cutting) == 1 and cutting <= vectors:
             cut = _sources(values, inputs)
             if cut and not cut & cutting:
-                roles |= dict.fromkeys(cut - roles.keys(), "values")
-                roles |= {key: _role(inputs[key], default) for key in cutting - roles.keys()}
-    return roles
+                [key] = cutting
+                cuts.setdefault(key, (_role(inputs[key], default), set()))[1].update(cut)
+    return cuts
 
 
 def _partitioned(outputs: list[Node]) -> Iterator[tuple[Tensor, Tensor, str]]:

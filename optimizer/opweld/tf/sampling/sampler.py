@@ -15,13 +15,13 @@ from opweld.measure.extremes import Edit, value_probes
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.protos import tensor_named
 from opweld.tf.model import Model
-from opweld.tf.sampling.composites import components
 from opweld.tf.sampling.domains import domain_of
 from opweld.tf.sampling.encodings import ENCODERS
 from opweld.tf.sampling.landmarks import Landmarks
-from opweld.tf.sampling.partitions import list_roles
+from opweld.tf.sampling.partitions import input_lists
 from opweld.tf.sampling.values import Drawer, Style
 from opweld.tf.sampling.warmup import read_warmup
+from opweld.traffic.lists import partition
 
 # Sizes and ranks vary because the graph rarely says which it can take.
 _CHECKS = (
@@ -88,10 +88,10 @@ class GraphSampler:
 
     def _find_roles(self, signature: str) -> dict[str, str]:
         """The inputs that are parts of a sparse or ragged value."""
-        graph, found = self._model.graph, self._model.signatures[signature]
-        named = (components(graph, key, found.inputs) for key in found.inputs)
-        by_name = {key: role for parts in named for role, key in parts.items()}
-        return list_roles(graph, found) | by_name
+        roles: dict[str, str] = {}
+        for lists in input_lists(self._model.graph, self._model.signatures[signature]):
+            roles |= {**dict.fromkeys(lists.values, "values"), **lists.parts}
+        return roles
 
     def _request(self, signature: str, style: Style, seed: int) -> Arrays:
         drawer = Drawer(np.random.default_rng(seed), style, self._domain, ENCODERS)
@@ -119,14 +119,4 @@ class GraphSampler:
         if role == "values":
             inner = (size or 1 for size in (spec.shape or ())[1:])
             return drawer.draw(self._tensor(spec), (int(lengths.sum()), *inner))
-        splits = np.concatenate([[0], lengths.cumsum()])
-        rows = np.repeat(np.arange(len(lengths)), lengths)
-        return {
-            "lengths": lengths,
-            "row_splits": splits,
-            "row_starts": splits[:-1],
-            "row_limits": splits[1:],
-            "row_ids": rows,
-            "indices": np.stack([rows, np.arange(len(rows)) - splits[rows]], axis=1),
-            "dense_shape": np.array([len(lengths), max(1, lengths.max())]),
-        }[role].astype(spec.dtype)
+        return partition(role, lengths).astype(spec.dtype)

@@ -37,7 +37,7 @@ def read_warmup(
         return [], []
     try:
         records = itertools.islice(tf_record_iterator(str(folder / WARMUP_FILE)), _MOST_RECORDS)
-        found = [sample for record in records for sample in _samples(record, signatures)]
+        found = [sample for record in records for sample in logged_requests(record, signatures)]
     except (tf.errors.OpError, DecodeError, TypeError, ValueError) as error:
         raise ModelError(f"{WARMUP_FILE} is damaged: {error}") from None
     samples, ignored = [], set()
@@ -58,7 +58,12 @@ def _fields(message: bytes, *path: int) -> list[Any]:
     return values
 
 
-def _samples(record: bytes, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
+def is_log(record: bytes) -> bool:
+    """Whether it has more than the first field, which is all that an `Example` has."""
+    return any(_fields(record, kind) for kind in range(_CLASSIFY, _PREDICT_STREAMED + 1))
+
+
+def logged_requests(record: bytes, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
     for kind in (_CLASSIFY, _REGRESS):
         for request in _fields(record, kind, 1):
             yield Sample(_signature(request), _examples(request), "warmup")
@@ -96,7 +101,7 @@ def _tensors(request: bytes) -> Arrays:
     for entry in _fields(request, 2):
         tensor = TensorProto.FromString(b"".join(_fields(entry, 2)))
         if math.prod(dim.size for dim in tensor.tensor_shape.dim) > _MOST_VALUES:
-            raise LimitError(f"{WARMUP_FILE} has a tensor of more than {_MOST_VALUES:,} values")
+            raise LimitError(f"a logged request has a tensor of more than {_MOST_VALUES:,} values")
         feeds[b"".join(_fields(entry, 1)).decode()] = tf.make_ndarray(tensor)
     return dict(sorted(feeds.items()))
 
