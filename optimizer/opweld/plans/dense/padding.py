@@ -9,6 +9,7 @@ could make others rule it out, and the kernel leaves nothing out of an example w
 input. Nor does it where a softmax finds all its keys masked.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,10 +34,10 @@ class Padding:
 
 
 def find_padding(p: Program, steps: Sequence[Step], results: Sequence[Step]) -> list[Padding]:
-    found = []
+    found: list[Padding] = []
     for sequence in sorted({p.root(step.rows) for step in steps} - {0}):
         along = [step for step in steps if sequence in (p.root(step.rows), p.root(step.keys))]
-        if set(along) & set(results) or sum(s.multiply_adds for s in along) < _WORTH_SKIPPING:
+        if sum(step.multiply_adds for step in along) < _WORTH_SKIPPING:
             continue
         anywhere: dict[Step, Range] = {}
         for step in steps:
@@ -52,8 +53,8 @@ def find_padding(p: Program, steps: Sequence[Step], results: Sequence[Step]) -> 
             if step.width == 1 and not step.keys and _is_mask(steps, step)
             for value in (0, 1)
         )
-        if padding := next((mask for mask in masks if _is_unseen(p, steps, anywhere, mask)), None):
-            found.append(padding)
+        unseen = (mask for mask in masks if _is_unseen(p, steps, results, anywhere, mask))
+        found += itertools.islice(unseen, 1)
     return found
 
 
@@ -63,7 +64,11 @@ def _is_mask(steps: Sequence[Step], step: Step) -> bool:
 
 
 def _is_unseen(
-    p: Program, steps: Sequence[Step], anywhere: dict[Step, Range], padding: Padding
+    p: Program,
+    steps: Sequence[Step],
+    results: Sequence[Step],
+    anywhere: dict[Step, Range],
+    padding: Padding,
 ) -> bool:
     # What each step gives where a padded position is its row, and where it is its key.
     known = {ROWS: dict(anywhere), KEYS: dict(anywhere)}
@@ -90,4 +95,10 @@ def _is_unseen(
             continue
         if not unseen:
             return False
-    return True
+    # The kernel writes zeros where it leaves a position out of a result.
+    return all(
+        known[role][step] == ZERO and not (step.rows and step.keys)
+        for step in results
+        for role in known
+        if counts(step, role)
+    )

@@ -106,13 +106,17 @@ def attention(length, pools):
                 weights * terms.transpose(weights, [0, 1, 3, 2]),
                 terms.reduce("min", weights, [3]),
             ]
-        return [terms.reduce("mean", y * present[..., None, None], [1]), y[:, -1]]
+        return [
+            terms.reduce("mean", y * present[..., None, None], [1]),
+            y[:, -1],
+            weights[:, :, -1],
+        ]
 
     q = np.einsum("btc,chd->bthd", x + table[:length], w)
     visible = ids[:, None, None] * np.tri(length) > 0
     weights = softmax(np.where(visible, np.einsum("bqhd,bkhd->bhqk", q, q), -1e9))
     y = np.einsum("bhqk,bkhd->bqhd", weights, q)
-    pooled = [(y * ids[..., None, None]).mean(1), y[:, -1]]
+    pooled = [(y * ids[..., None, None]).mean(1), y[:, -1], weights[:, :, -1]]
     outputs = pooled if pools else [weights * weights.transpose(0, 1, 3, 2), weights.min(3)]
     return both_paths(build, [x, ids], [[0, 1], [0, 1]], outputs)
 
@@ -128,6 +132,11 @@ def retrieval(count, k):
     return both_paths(
         build, [x], [[0]], [np.take_along_axis(scores, best, 1), best.astype(np.int32)]
     )
+
+
+def stacked_towers():
+    x, w = floats(3, 7, 5), floats(3, 5, 2)
+    return both_paths(lambda x: [formulas.matmul(x, terms.constant(w))], [x], [[1]], [x @ w])
 
 
 def pairs():
@@ -181,4 +190,5 @@ def samples():
     yield from attention(19, pools=False)
     yield from retrieval(200, 5)
     yield from retrieval(8300, 70)
+    yield from stacked_towers()
     yield from pairs()

@@ -82,6 +82,9 @@ class Dense : public Kernel {
     block.kept = kept;
     block.unsure = scratch.filled(end - first, false);
     programs_[0].run(block, results);
+    for (size_t i = 0; i < plan_.outputs.size(); ++i) {
+      restore_padding(plan_.steps[plan_.outputs[i].step], block, results[i]);
+    }
     block.kept = all;
     for (block.first = first; block.first < end; ++block.first) {
       block.end = block.first + 1;
@@ -109,6 +112,24 @@ class Dense : public Kernel {
       kept.counts[e] = std::max(found, 1);
     }
     return kept;
+  }
+
+  // Spreads a result's kept positions to their places, from the end, with zeros between them.
+  static void restore_padding(const Step& step, const Block& block, float* values) {
+    const int s = step.rows ? step.rows : step.keys;
+    if (!block.kept[s].counts) return;
+    const int64_t length = block.kept[s].length, size = step.rows ? step.width : 1;
+    const float* from = values + block.units(s, 0) * step.width;
+    float* to = values + (block.end - block.first) * length * step.width;
+    for (int64_t e = block.end - 1; e >= block.first; --e) {
+      for (int64_t run = 0; run < step.width / size; ++run) {
+        for (int64_t position = length - 1, i = block.length(s, e) - 1; position >= 0; --position) {
+          const bool is_kept = i >= 0 && block.position(s, e, i) == position;
+          for (int64_t j = 0; j < size; ++j) *--to = is_kept ? *--from : 0;
+          i -= is_kept;
+        }
+      }
+    }
   }
 
   bool is_modest(const Request& request, int64_t example) const {

@@ -310,19 +310,19 @@ void Program::run(const Block& whole, float* const* results) const {
   for (int i : loads_) {
     const Source& source = whole.request.sources[steps[i].parameters[0]];
     require(source.data, "an input is not of a type that steps can read");
-    in_place[i] = source.stride && place_[i] >= 0 && !whole.kept[steps[i].rows].counts &&
-                  !whole.kept[steps[i].keys].counts;
+    in_place[i] = source.stride && source.slabs == 1 && place_[i] >= 0 &&
+                  !whole.kept[steps[i].rows].counts && !whole.kept[steps[i].keys].counts;
   }
 
   Block part = whole;
   part.at = at;
+  for (size_t r = 0; r < results_.size(); ++r) {
+    const Step& step = steps[results_[r]];
+    const int64_t each = step.width * lengths[step.rows] * lengths[step.keys];
+    base[results_[r]] = results[r] + (whole.first - whole.origin) * each;
+  }
   for (int64_t first = whole.first; first < whole.end; first += size) {
     const int64_t end = std::min(first + size, whole.end);
-    for (size_t r = 0; r < results_.size(); ++r) {
-      const Step& step = steps[results_[r]];
-      const int64_t each = step.width * lengths[step.rows] * lengths[step.keys];
-      base[results_[r]] = results[r] + (first - whole.origin) * each;
-    }
     for (size_t s = 0; s < segments_.size(); ++s) {
       const Segment& segment = segments_[s];
       for (int i : segment.own_steps) at[i] = memory + own_starts[s][place_[i]];
@@ -341,6 +341,8 @@ void Program::run(const Block& whole, float* const* results) const {
           at[i] += part.units(steps[i].rows, steps[i].keys) * steps[i].width;
       }
     }
+    part.first = first;
+    for (int i : results_) base[i] += part.units(steps[i].rows, steps[i].keys) * steps[i].width;
   }
 }
 

@@ -14,7 +14,8 @@ class Program {
   // Copies what it needs of the weights. `plan` must outlive it.
   Program(const Plan& plan, std::vector<int64_t> results, Call& call);
 
-  // Computes the block's examples. `results` begin with its origin. Safe to call concurrently.
+  // Computes the block's examples. `results` begin with its origin, and get only the positions that
+  // are kept. Safe to call concurrently.
   void run(const Block& whole, float* const* results) const;
 
   int64_t block_examples(const int64_t* lengths) const { return examples_in(shared_, lengths); }

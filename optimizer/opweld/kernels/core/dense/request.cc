@@ -110,7 +110,7 @@ bool Request::measure(const Load& load, const Tensor& tensor, int64_t& examples)
   return true;
 }
 
-Source Request::arranged(const Load& load, const Tensor& tensor, int64_t examples,
+Source Request::arranged(const Plan& plan, const Load& load, const Tensor& tensor, int64_t examples,
                          Scratch& scratch) const {
   const int64_t each = load.width * lengths[load.rows] * lengths[load.keys];
   Source source{floats_of(tensor, scratch), examples > 1 || batch == 1 ? each : 0,
@@ -122,6 +122,10 @@ Source Request::arranged(const Load& load, const Tensor& tensor, int64_t example
       load.layout.size() && load.layout[0] == kRows && examples == 1 && !load.keys;
   const bool is_whole = is_prefix || tensor.size() == examples * each;
   if (!source.data || (is_whole && is_in_order(load.layout, size))) return source;
+  if (plan.sequences.size() == 1) {
+    for (size_t axis = 0; load.layout[axis] != kBatch; ++axis) source.slabs *= load.layout[axis];
+    return source;
+  }
   Shape shape, strides;
   for (int axis : steps_order(load.layout)) {
     shape.push_back(size(load.layout[axis]));
@@ -163,7 +167,7 @@ bool Request::read(const Plan& plan, Call& call) {
   }
   sources = call.scratch.take<Source>(count);
   for (size_t i = 0; i < count; ++i) {
-    sources[i] = arranged(plan.loads[i], tensors[i], examples[i], call.scratch);
+    sources[i] = arranged(plan, plan.loads[i], tensors[i], examples[i], call.scratch);
   }
   return true;
 }

@@ -20,6 +20,8 @@ struct Source {
   // 0 if all examples share it.
   int64_t stride;
   bool is_float;
+  // If above 1, it is [slab][example][width / slabs] instead, as the inputs of stacked towers are.
+  int64_t slabs = 1;
 };
 
 struct Request {
@@ -40,7 +42,8 @@ struct Request {
  private:
   int64_t size_of(int64_t entry, int rows, int keys) const;
   bool measure(const Load& load, const Tensor& tensor, int64_t& examples);
-  Source arranged(const Load& load, const Tensor& tensor, int64_t examples, Scratch& scratch) const;
+  Source arranged(const Plan& plan, const Load& load, const Tensor& tensor, int64_t examples,
+                  Scratch& scratch) const;
 
   Tensor* outputs_;
 };

@@ -86,6 +86,14 @@ class Work {
 
   void load(const Block& b) const {
     const Source& source = b.request.sources[p_[0]];
+    if (source.slabs > 1) {
+      const int64_t size = step_.width / source.slabs;
+      for (int64_t slab = 0; slab < source.slabs; ++slab) {
+        do_.copy({source.data + (slab * b.request.batch + b.first) * size, size}, units(b), size,
+                 {out(b) + slab * size, step_.width});
+      }
+      return;
+    }
     const int64_t keys = b.kept[step_.keys].length, row = step_.width * keys;
     for_each(b, [&](const Example& e) {
       const float* from = source.data + e.number * source.stride;

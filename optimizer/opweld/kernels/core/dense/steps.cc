@@ -287,8 +287,8 @@ Output read_output(const Field& field, const Plan& plan) {
   field.require(width_of(field, output.layout, step.rows, step.keys) == step.width && batches &&
                     entries == int64_t(output.layout.size()),
                 "does not fit its step");
-  field.require(plan.sequences[step.rows].mask < 0 && plan.sequences[step.keys].mask < 0,
-                "has positions that are left out");
+  const bool is_whole = plan.sequences[step.rows].mask < 0 && plan.sequences[step.keys].mask < 0;
+  field.require(is_whole || !step.rows || !step.keys, "has pairs of positions that are left out");
   bool is_own = step.kind != Kind::load && step.kind != Kind::constant;
   for (const Output& other : plan.outputs) is_own &= other.step != output.step;
   field.require(is_own, "needs a step of its own");

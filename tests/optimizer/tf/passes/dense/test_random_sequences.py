@@ -45,6 +45,7 @@ OPERATIONS = [
 ]
 ENDINGS = [
     lambda x, kept: x,
+    lambda x, kept: x * kept[..., None],
     lambda x, kept: x[:, -1],
     lambda x, kept: x[:, 0] - x[:, -1],
     lambda x, kept: tf.reduce_sum(x * kept[..., None], 1),

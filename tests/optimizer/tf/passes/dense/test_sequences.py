@@ -88,6 +88,13 @@ def additive_attention(x, present):
     return (tf.nn.softmax(scores - 1e9 * tf.cast(~present, tf.float32)[:, None]) @ v)[:, 0]
 
 
+def weights_and_masked_states(x, present):
+    """Results that have every position, with zeros for the padding."""
+    hidden = tf.tanh(dense(x, 40))
+    scores = tf.where(present[:, None], tf.transpose(dense(hidden, 2), [0, 2, 1]), -1e9)
+    return {"y": tf.nn.softmax(scores), "states": tf.where(present[..., None], hidden, 0.0)}
+
+
 def dividing_by_zero(x, present):
     """A padded position of zeros gives NaN, which its weight of 0 does not hide."""
     x = dense(x / tf.norm(x, axis=-1, keepdims=True), 40)
@@ -100,6 +107,7 @@ SKIPS_PADDING = {
     with_einsum_and_mean_pooling: True,
     target_attention: True,
     additive_attention: True,
+    weights_and_masked_states: True,
     unmasked_pooling: False,
     all_positions_and_scores: False,
     dividing_by_zero: False,
@@ -118,13 +126,13 @@ def request(batch, length):
     }
 
 
-def fused(layer, length, folder):
+def fused(layer, length, folder, **config):
     def build():
         ids = placeholder("ids", [None, length], tf.int64)
         y = layer(placeholder("x", [None, length, WIDTH]), tf.not_equal(ids, 0))
         return y if isinstance(y, dict) else {"y": y}
 
-    result = rewrite(export(build, folder), "dense", atol=1e-4)
+    result = rewrite(export(build, folder), "dense", atol=1e-4, **config)
     assert_one_op(result)
     return result
 
@@ -174,6 +182,11 @@ def test_a_query_is_multiplied_once_and_its_difference_not_at_all(tmp_path):
     (plan,) = plans(fused(target_attention, None, tmp_path))
     depths = [(step.parameters[0], step.rows) for step in plan.steps if step.name == "matmul"]
     assert depths == [(WIDTH, 0), (2 * WIDTH, 1), (20, 1)]
+
+
+def test_threads_share_a_padded_batch(tmp_path):
+    result = fused(weights_and_masked_states, None, tmp_path, threads=2)
+    result.assert_same(request(301, 33))
 
 
 def test_two_sequences_keep_their_own_lengths(tmp_path):
