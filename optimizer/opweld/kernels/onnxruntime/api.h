@@ -35,6 +35,7 @@ using Api = void (*const)();
 
 struct ApiBase {
   Api* (*api)(uint32_t version);
+  const char* (*release)();
 };
 
 struct Op {
@@ -84,5 +85,9 @@ constexpr Entry<Status*(const NodeInfo*, size_t, int*, const Value**)>
     KernelInfoGetConstantInput_tensor{249};
 constexpr Entry<Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>
     KernelContext_ParallelFor{274};
+
+// From release 1.24 on.
+constexpr Entry<Status*(const Value*, Element*, const int64_t**, size_t*)>
+    GetTensorElementTypeAndShapeDataReference{414};
 
 }  // namespace opweld::ort

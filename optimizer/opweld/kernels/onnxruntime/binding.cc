@@ -17,6 +17,9 @@ struct Failure {
   ort::Status* status;
 };
 
+// Whether shapes can be read without allocating, which a model of many inputs notices.
+std::atomic<bool> lends_shapes{false};
+
 // The runtime that a node belongs to.
 struct Runtime {
   template <class Function, class... Arguments>
@@ -45,18 +48,23 @@ struct Runtime {
     return data;
   }
 
-  // The dimensions go into `scratch`.
   Tensor view(const ort::Value* value, Scratch& scratch, ort::Element& element) const {
     require(value, "an input is left out");
-    ort::Layout* layout;
-    (*this)(ort::GetTensorTypeAndShape, value, &layout);
-    const std::unique_ptr<ort::Layout, void (*)(ort::Layout*)> owner(
-        layout, ort::ReleaseTensorTypeAndShapeInfo.in(api));
+    const int64_t* dims;
     size_t rank;
-    (*this)(ort::GetDimensionsCount, layout, &rank);
-    int64_t* dims = scratch.take<int64_t>(rank);
-    (*this)(ort::GetDimensions, layout, dims, rank);
-    (*this)(ort::GetTensorElementType, layout, &element);
+    if (lends_shapes) {
+      (*this)(ort::GetTensorElementTypeAndShapeDataReference, value, &element, &dims, &rank);
+    } else {
+      ort::Layout* layout;
+      (*this)(ort::GetTensorTypeAndShape, value, &layout);
+      const std::unique_ptr<ort::Layout, void (*)(ort::Layout*)> owner(
+          layout, ort::ReleaseTensorTypeAndShapeInfo.in(api));
+      (*this)(ort::GetDimensionsCount, layout, &rank);
+      int64_t* copied = scratch.take<int64_t>(rank);
+      (*this)(ort::GetDimensions, layout, copied, rank);
+      (*this)(ort::GetTensorElementType, layout, &element);
+      dims = copied;
+    }
     const Type type = element == ort::kFloat    ? Type::float32
                       : element == ort::kDouble ? Type::float64
                       : element == ort::kInt32  ? Type::int32
@@ -71,34 +79,20 @@ struct Runtime {
 
 struct Node {
   Node(const KernelType& type, Runtime runtime, const ort::NodeInfo* info) : runtime(runtime) {
-    size_t inputs;
-    runtime(ort::KernelInfo_GetInputCount, info, &inputs);
+    runtime(ort::KernelInfo_GetInputCount, info, &input_count);
     runtime(ort::KernelInfo_GetOutputCount, info, &output_count);
-    for (size_t index = 0; index < inputs; ++index) {
-      int is_constant;
-      const ort::Value* value = nullptr;
-      ort::Element element = ort::kAnyElement;
-      runtime(ort::KernelInfoGetConstantInput_tensor, info, index, &is_constant, &value);
-      const Tensor tensor = is_constant ? runtime.view(value, constant_dims, element) : Tensor();
-      if (index > 0) {
-        constants.push_back({bool(is_constant), tensor});
-        continue;
-      }
-      require(element == ort::kUint8, "the first input must be the plan, as constant bytes");
-      kernel.reset(type.load({static_cast<const char*>(tensor.bytes()), size_t(tensor.size())}));
-    }
+    int is_constant;
+    const ort::Value* value = nullptr;
+    runtime(ort::KernelInfoGetConstantInput_tensor, info, size_t{0}, &is_constant, &value);
+    Scratch scratch;
+    ort::Element element = ort::kAnyElement;
+    const Tensor plan = is_constant ? runtime.view(value, scratch, element) : Tensor();
+    require(element == ort::kUint8, "the first input must be the plan, as constant bytes");
+    kernel.reset(type.load({static_cast<const char*>(plan.bytes()), size_t(plan.size())}));
   }
 
-  // Asking the runtime for a shape allocates, so that is done once for each constant.
-  struct Constant {
-    bool is_one;
-    Tensor tensor;
-  };
-
   const Runtime runtime;
-  size_t output_count;
-  Scratch constant_dims;
-  std::vector<Constant> constants;
+  size_t input_count, output_count;
   std::unique_ptr<const Kernel> kernel;
   // The runtime does not say how many threads the session has. This many have been seen at once.
   std::atomic<int> most_threads{1};
@@ -107,15 +101,12 @@ struct Node {
 class NodeCall final : public Call, Pool {
  public:
   NodeCall(Node& node, ort::Context* context)
-      : Call(node.constants.size(), node.output_count), node_(node), context_(context) {}
+      : Call(node.input_count - 1, node.output_count), node_(node), context_(context) {}
 
  private:
   Tensor read_input(int index) override {
     const ort::Value* value;
     node_.runtime(ort::KernelContext_GetInput, context_, size_t(index) + 1, &value);
-    if (const auto& [is_one, known] = node_.constants[index]; is_one) {
-      return Tensor(known.type(), node_.runtime.data_of(value), known.dims(), known.rank());
-    }
     ort::Element element;
     return node_.runtime.view(value, scratch, element);
   }
@@ -188,6 +179,14 @@ ort::Status* compute(void* node, ort::Context* context) try {
   return static_cast<Node*>(node)->runtime.describe_exception();
 }
 
+// Of a release such as "1.17.3".
+int minor_of(const char* release) {
+  int minor = 0;
+  for (release += 2; *release >= '0' && *release <= '9'; ++release)
+    minor = 10 * minor + *release - '0';
+  return minor;
+}
+
 // Sessions keep pointers to it, so it lasts as long as the process.
 ort::Domain* make_domain(Runtime runtime) {
   ort::Domain* domain;
@@ -223,6 +222,7 @@ extern "C" [[gnu::visibility("default")]] ort::Status* RegisterCustomOps(
                                               "opweld's ops need ONNX Runtime 1.17 or later");
   }
   try {
+    lends_shapes = minor_of(base->release()) >= 24;
     static ort::Domain* const domain = make_domain(runtime);
     runtime(ort::AddCustomOpDomain, options, domain);
     return nullptr;

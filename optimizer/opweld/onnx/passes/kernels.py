@@ -21,5 +21,5 @@ def fuse(
     trial = PassContext(TARGET, context.options)
     fuse(model.copy(), trial, rule, only_with)
     if trial.rewrites:
-        what, count = next(iter(trial.rewrites.items()))
-        context.note(f"--target {TARGET} would fuse more ({what}: {count}), but needs a library.")
+        what = next(iter(trial.rewrites)).removesuffix(" fused")
+        context.note(f"--target {TARGET} would fuse more, with a library: the model's {what}.")

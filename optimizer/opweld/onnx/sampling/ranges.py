@@ -89,6 +89,12 @@ class Ranges:
         parts = {p[1]: r for p, r in self._ranges.items() if isinstance(p, tuple) and p[0] == name}
         return {None: Range(), **parts}
 
+    def stale_batch(self) -> int | None:
+        """The batch size that the model notes on inner values, though its inputs allow others."""
+        values = (value for node in self._model.graph for value in node.outputs)
+        noted = (value.shape[0] for value in values if value.shape and self._shapes.is_stale(value))
+        return next((size for size in noted if isinstance(size, int)), None)
+
     def of_size(self, value: ir.Value, axis: int) -> tuple[int | None, int | None]:
         """The least and the most that an input's symbolic dimension can be, where known."""
         if (dims := self._shapes.dims(value)) is None:

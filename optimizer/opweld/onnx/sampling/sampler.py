@@ -43,8 +43,11 @@ class OnnxSampler:
         self._batches = _batch_symbols(self._axes) - self._entries
 
     def checks(self, signature: str) -> list[Sample]:
-        samples = []
-        for seed, (batch, length, spread) in enumerate(_CHECKS):
+        samples, checks = [], list(_CHECKS)
+        if batch := self._ranges.stale_batch():
+            # The runtime may refuse any other.
+            checks += [(batch, length, 0) for _, length, _ in _CHECKS[:4]]
+        for seed, (batch, length, spread) in enumerate(checks):
             sizes = self._sizes(batch, length, spread)
             # Every other request overrides the defaults, to show that it still can.
             names = [name for name, spec in self._specs.items() if seed % 2 or not spec.optional]

@@ -96,3 +96,13 @@ def test_the_default_target_only_says_what_would_fuse():
     result = fused("t = Relu(x)", target="native")
     assert DENSE not in result.ops
     assert "--target onnxruntime would fuse more" in result.notes
+
+
+def test_one_users_tower_is_not_repeated_for_each_candidate():
+    text = f"""g (float[1,4] user, float[N,4] item) => (float[N,1] y) <{CONSTANTS}> {{
+        p = MatMul(user, w) u = Relu(p) i = MatMul(item, w)
+        m = Mul(u, i) y = ReduceSum(m, last) }}"""
+    model = with_weights(parse(text), w=(4, 4))
+    result = Optimized(model, "dense", target="onnxruntime")
+    assert ["user" in node.input for node in result.proto.graph.node] == [True, False]
+    assert result.agrees_on([draw_feeds(model, {"N": 5})]) == 1

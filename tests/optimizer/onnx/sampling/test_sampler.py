@@ -171,3 +171,8 @@ def test_a_profile_counts_each_turn_of_a_loop_and_its_time_once(tmp_path):
     profile = backend.serve(Source("onnx", path), Config()).profile(NAME, feeds)
     assert {entry.op: entry.count for entry in profile}["ReduceSum"] == 200
     assert all(entry.count == sum(node.runs for node in entry.nodes) for entry in profile)
+
+
+def test_enough_samples_have_the_batch_size_that_stale_shapes_demand(serve):
+    sampler, _ = serve("g (float[N] x) => (float[6] y) { y = Neg(x) }")
+    assert [len(sample.feeds["x"]) for sample in sampler.checks(NAME)].count(6) == 4

@@ -12,7 +12,6 @@ from opweld.onnx.model import OnnxModel
 from opweld.onnx.passes.bags.pooling import pool
 from opweld.onnx.passes.bags.segments import FIRST_OPSET, scatters
 from opweld.onnx.passes.cleanup.duplicates import MergeDuplicates
-from opweld.onnx.passes.cleanup.identities import RemoveIdentities
 from opweld.passes import PassContext
 
 
@@ -22,7 +21,7 @@ def run(model: OnnxModel, context: PassContext) -> None:
         context,
         ReplaceBags,
         only_with=["Loop"],
-        then=[RemoveIdentities, MergeDuplicates],
+        then=[MergeDuplicates],
     )
 
 

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from opweld.onnx.graph.building import Builder
+from opweld.onnx.graph.facts import numbers
 from opweld.onnx.graph.fused import add_plan
 from opweld.onnx.graph.nodes import array_of, constant_tensor, made_by, reads
 from opweld.onnx.graph.purity import is_deterministic
-from opweld.onnx.graph.rewriting import Rule, site_name
+from opweld.onnx.graph.rewriting import Editor, Rule, site_name
 from opweld.onnx.model import OnnxModel
 from opweld.onnx.passes.dense.layout import Site
 from opweld.onnx.passes.dense.spellings import COSTLY, SPELLINGS
@@ -35,7 +36,13 @@ _REACH_OF_A_LOGARITHM = 4
 
 
 def run(model: OnnxModel, context: PassContext) -> None:
-    fuse(model, context, FuseRegions)
+    # A region would repeat the work on one user's row for each candidate, so that goes first.
+    rows = {spec.shape[0] for spec in model.signature.inputs.values() if spec.shape}
+    if {1, None} <= rows:
+        fuse(model, context, partial(FuseRegions, one_row=True))
+        fuse(model, context, partial(FuseRegions, one_row=False))
+    else:
+        fuse(model, context, FuseRegions)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,11 @@ class _Weight:
 
 
 class FuseRegions(Rule):
+    def __init__(self, editor: Editor, one_row: bool | None = None) -> None:
+        """`one_row` limits it to the tensors that have one row and a fixed size, or to the rest."""
+        super().__init__(editor)
+        self._one_row = one_row
+
     def enter(self, graph: ir.Graph) -> None:
         editor = self.editor
         if editor.opset < _FIRST_OPSET:
@@ -93,7 +105,10 @@ class FuseRegions(Rule):
         if node.op_type in ("Shape", "Size") or (is_plain and from_shared):
             self._shared.add(node)
         outputs = [value for value in node.outputs if self.editor.readers(value)]
-        spelled = is_plain and made_by(node.outputs[0], *SPELLINGS)
+        spelled = is_plain and bool(made_by(node.outputs[0], *SPELLINGS))
+        dims = numbers(self.editor.shapes.dims(node.outputs[0])) or ()
+        if self._one_row is not None and node not in self._shared:
+            spelled = spelled and (dims[:1] == (1,)) == self._one_row
         return Operation(
             site_name(node),
             list(map(self._port, inputs)),
