@@ -85,12 +85,6 @@ _PASSES: tuple[Pass, ...] = (
         family="batch_norm",
     ),
     Pass(
-        "user_once",
-        "Where an ONNX model expands one user to many candidates, compute the user's side once.",
-        onnx="users",
-        family="users",
-    ),
-    Pass(
         "narrow_sequences",
         "Where a model reads one step of each sequence, compute that step alone.",
         onnx="narrowing",
@@ -109,7 +103,8 @@ _PASSES: tuple[Pass, ...] = (
         "share_users",
         "Compute the user's side of a ranking request once, instead of once for each candidate.",
         tensorflow="ranking",
-        targets=("native", "portable"),
+        onnx="users",
+        targets=("native", "portable", "onnxruntime"),
         family="ranking",
         options={
             "shared_inputs": (

@@ -1,4 +1,4 @@
-"""The binding to ONNX Runtime. docs/onnx.md says how to run the tests that need other releases."""
+"""The binding to ONNX Runtime. `make test-runtimes` also runs the tests of other releases."""
 
 import os
 import re
