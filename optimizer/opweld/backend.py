@@ -113,7 +113,7 @@ class Lists:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """How rows of data make a request, where the signature does not tell."""
 
     lists: Sequence[Lists] = ()
@@ -221,7 +221,7 @@ class Backend(Protocol):
 
     def sampler(self, model: Any) -> Sampler: ...
 
-    def layout(self, model: Any, signature: str) -> Layout: ...
+    def layout(self, model: Any, signature: str) -> RowLayout: ...
 
     def serve(self, source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> Runtime:
         """Raises `ModelError`, with the runtime's reason, if the model does not load."""

@@ -22,6 +22,7 @@ _RUNNERS: dict[Kind, str] = {
     "optimize": "opweld_worker.optimizing:optimize",
     "extract": "opweld_worker.blocks:extract",
     "match": "opweld_worker.blocks:match",
+    "verify": "opweld_worker.verifying:verify",
 }
 _MAX_MESSAGE = 10_000
 

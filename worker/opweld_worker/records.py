@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-Kind = Literal["optimize", "extract", "match"]
+Kind = Literal["optimize", "extract", "match", "verify"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 
@@ -31,6 +31,9 @@ class Summary(BaseModel):
     ops_before: int | None = None
     ops_after: int | None = None
     matches: int | None = Field(default=None, description="Copies that a match job found.")
+    passed: bool | None = Field(
+        default=None, description="Whether a verify job found every row within its bounds."
+    )
 
 
 class Artifact(BaseModel):

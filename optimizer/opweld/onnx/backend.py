@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from opweld.backend import Layout, Source
+from opweld.backend import RowLayout, Source
 from opweld.config import Config
 from opweld.errors import ConfigError, unknown
 from opweld.kernels.build import build
@@ -46,15 +46,17 @@ def sampler(model: OnnxModel) -> OnnxSampler:
     return OnnxSampler(model)
 
 
-def layout(model: OnnxModel, signature: str) -> Layout:
+def layout(model: OnnxModel, signature: str) -> RowLayout:
     return layout_of(model)
 
 
 def serve(source: Source, config: Config, op_libraries: Sequence[Path] = ()) -> OnnxRuntime:
     libraries = for_onnx_runtime(op_libraries)
-    # Never the copy beside the model, which whoever uploaded it could have replaced.
+    ours = [path for path in libraries if path.name == "libopweld_onnx.so"]
+    libraries = [path for path in libraries if path not in ours]
+    # The copy beside the model only if it is asked for: whoever uploaded it could have replaced it.
     if needs_kernels(source.path):
-        libraries.append(build("onnx"))
+        libraries.append(ours[0] if ours else build("onnx"))
     return OnnxRuntime(source.path, config.threads, libraries)
 
 

@@ -37,6 +37,17 @@ def pack(path: Path, scratch: Path) -> io.RawIOBase:
         raise _unreadable(error, path) from None
 
 
+def pack_result(folder: Path) -> io.RawIOBase:
+    """A tar of a job's output folder, without the libraries, which a service never loads."""
+    try:
+        parts = [part for part in folder.iterdir() if part.name not in ("lib", "serving")]
+        paths = (path for part in parts for path in (part, *part.rglob("*")))
+        files = sorted(path for path in paths if path.is_file() and path.suffix != ".html")
+        return _Joined(f"{folder.resolve().name}.tar", list(_tar_pieces(files, folder)))
+    except OSError as error:
+        raise _unreadable(error, folder) from None
+
+
 def _unreadable(error: OSError, path: Path) -> ModelError:
     return ModelError(f"cannot pack {str(error.filename or path)!r}: {error.strerror}")
 

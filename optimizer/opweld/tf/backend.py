@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from opweld.backend import Layout, Source
+from opweld.backend import RowLayout, Source
 from opweld.config import Config
 from opweld.errors import ConfigError
 from opweld.sources import Limits
@@ -39,7 +39,7 @@ def sampler(model: Model) -> GraphSampler:
     return GraphSampler(model)
 
 
-def layout(model: Model, signature: str) -> Layout:
+def layout(model: Model, signature: str) -> RowLayout:
     return layout_of(model.graph, model.signatures[signature])
 
 

@@ -1,6 +1,6 @@
-"""The user's own requests: reads them from files, and replays them through two models.
+"""Reads the user's own requests from files.
 
-    file ▶ table ▶ chunks of columns ▶ cells of the inputs' types ▶ batches ▶ both models
+    file ▶ table ▶ chunks of columns ▶ cells of the inputs' types ▶ batches
 
 JSON bodies and prediction logs are whole requests already, and skip the steps in the middle.
 """

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
-from opweld.backend import Layout, Lists, Signature
+from opweld.backend import Lists, RowLayout, Signature
 from opweld.traffic.inputs import Dense, Input, Listed, Need, Rows, Serialized
 
 _PART = re.compile(r"[_/.]+(flat_values|values|indices|ids|\d)$")
@@ -18,7 +18,11 @@ class Binding:
     """`columns` gives each need that the file meets its column, or its numbered columns."""
 
     def __init__(
-        self, signature: Signature, layout: Layout, names: Sequence[str], has_records: bool = False
+        self,
+        signature: Signature,
+        layout: RowLayout,
+        names: Sequence[str],
+        has_records: bool = False,
     ) -> None:
         """With `has_records`, the rows are `Example`s already, and are fed as they are."""
         self._names = names
@@ -101,7 +105,7 @@ def _list_names(lists: Lists) -> Iterator[list[str]]:
         yield list(filter(None, dict.fromkeys([*stems[:1], bare, key, *stems[1:]])))
 
 
-def fixed_batch(signature: Signature, layout: Layout) -> int | None:
+def fixed_batch(signature: Signature, layout: RowLayout) -> int | None:
     """The number of rows in each request, if the signature allows only one."""
     specs = [
         replace(spec, shape=()) if key in layout.single else spec

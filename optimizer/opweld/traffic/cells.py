@@ -144,7 +144,8 @@ def _flatten(column: Any) -> tuple[Any, NDArray[Any], tuple[int, ...] | None]:
     if not hasattr(column, "value_lengths"):
         present = column.is_valid().to_numpy(False).astype(np.int64)
         return column.drop_null(), present, None if column.null_count else ()
-    ends, shape, is_regular = np.arange(len(column) + 1), [], True
+    ends, is_regular = np.arange(len(column) + 1), True
+    shape: list[int] = []
     while hasattr(column, "value_lengths"):
         sizes = column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
         is_even = bool(sizes.size and (sizes == sizes[0]).all())

@@ -128,7 +128,7 @@ class Listed:
         ]
 
     def lengths(self, found: Found, need: Need) -> NDArray[Any]:
-        return found[need].lengths // need.step
+        return np.asarray(found[need].lengths // need.step)
 
     def feeds(self, found: Found, rows: int) -> Arrays:
         lengths = self.lengths(found, self.needs[0])

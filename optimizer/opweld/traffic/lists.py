@@ -76,4 +76,4 @@ def rows_of(role: str, part: NDArray[Any]) -> int:
     """The number of rows that a part of a sparse or ragged value tells of, or 0."""
     if role in ("dense_shape", "row_ids") and part.size:
         return int(part.flat[0] if role == "dense_shape" else part.max() + 1)
-    return 0 if role == "indices" else part.size - (role == "row_splits")
+    return 0 if role in ("indices", "row_ids") else part.size - (role == "row_splits")

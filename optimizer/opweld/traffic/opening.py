@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from opweld.backend import Layout, Sample, Signature
+from opweld.backend import RowLayout, Sample, Signature
 from opweld.measure.requests import DEFAULT_SIGNATURE, input_named
 from opweld.traffic import whole
 from opweld.traffic.batches import Reader
@@ -18,7 +18,7 @@ from opweld.traffic.tables import NpzTable, ParquetTable, Table
 def reader_for(
     file: RequestsFile,
     signatures: Mapping[str, Signature],
-    layouts: Callable[[str], Layout],
+    layouts: Callable[[str], RowLayout],
     label: str | None,
 ) -> Reader:
     def of_requests(read: Callable[[set[str]], Iterator[whole.Raw]]) -> Reader:
@@ -61,7 +61,7 @@ def reader_for(
     return RowReader(file.name, table, best, bindings[best], label)
 
 
-def _is_one_request(arrays: NpzTable, signature: Signature, layout: Layout) -> bool:
+def _is_one_request(arrays: NpzTable, signature: Signature, layout: RowLayout) -> bool:
     """Whether the arrays are the inputs themselves, and cannot be cut along their first axis."""
     given = {key: name for name in arrays.names if (key := input_named(name, signature.inputs))}
     if any(key not in given for key, spec in signature.inputs.items() if not spec.optional):

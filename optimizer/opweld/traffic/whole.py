@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opweld.backend import Arrays, Layout, Sample, Signature, TensorSpec
+from opweld.backend import Arrays, RowLayout, Sample, Signature, TensorSpec
 from opweld.errors import RequestsError
 from opweld.measure.requests import decode_bodies, ignored_keys_warning, input_named
 from opweld.traffic.batches import Batch
@@ -48,7 +48,7 @@ class RequestReader:
         name: str,
         read: Callable[[set[str]], Iterator[Raw]],
         signatures: Mapping[str, Signature],
-        layouts: Callable[[str], Layout],
+        layouts: Callable[[str], RowLayout],
         label: str | None,
     ) -> None:
         self._name, self._read, self._label = name, read, label

@@ -15,7 +15,7 @@ from opweld_service.api.auth import owner
 from opweld_service.api.context import Context, context_of, unknown_job
 from opweld_service.api.intake import MAX_LABEL
 from opweld_service.api.problems import Refusal, documented
-from opweld_service.api.views import job_view, pacing
+from opweld_service.api.views import job_view, known_to, pacing
 from opweld_service.schemas import Job, JobPage, Kind, State
 from opweld_worker.errors import StorageFullError
 from opweld_worker.records import FINAL_STATES, JobRecord
@@ -52,7 +52,8 @@ async def get_job(
         # Waking on the same ticks lets all waiters share one read.
         await asyncio.sleep(min(left, _WAIT_STEP_SECONDS - time.monotonic() % _WAIT_STEP_SECONDS))
         job, workers = await context.find(request, id)
-    return Response(job_view(job, workers).model_dump_json(), 200, pacing(job), "application/json")
+    view = known_to(request, job_view(job, workers))
+    return Response(view.model_dump_json(), 200, pacing(job), "application/json")
 
 
 @router.get("/v1/jobs")
@@ -76,7 +77,12 @@ async def list_jobs(
             owner(request), limit, cursor, state=state, kind=kind, arch=machine, label=label or None
         )
         workers = context.cluster.fleet.workers()
-        return JobPage(jobs=[job_view(job, workers) for job in jobs], next_cursor=next_cursor)
+        views = [job_view(job, workers) for job in jobs]
+        # Whoever asks for a kind knows it.
+        return JobPage(
+            jobs=views if kind else [known_to(request, view) for view in views],
+            next_cursor=next_cursor,
+        )
 
     return await context.ask(read_page)
 
@@ -110,7 +116,7 @@ async def cancel_job(request: Request, id: str) -> Response:
         raise Refusal("already_final", f"the job has already {job.state}")
     logger.info("job cancelled", extra={"job_id": id})
     return Response(
-        job_view(job, []).model_dump_json(),
+        known_to(request, job_view(job, [])).model_dump_json(),
         media_type="application/json",
         background=BackgroundTask(context.cluster.artifacts.try_sweep),
     )

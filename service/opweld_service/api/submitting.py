@@ -9,9 +9,11 @@ from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
 from starlette.concurrency import run_in_threadpool
 
+from opweld.config import validate_config
 from opweld.config_files import parse_config
 from opweld.errors import ConfigError
 from opweld.recipes import MAX_FILE_BYTES, Selection, parse_pattern, parse_recipe
+from opweld.replay.schema import validate_options
 from opweld.strict import explain
 from opweld_service.api.forms import Field, Form, form_schema, small_content, text
 from opweld_service.api.intake import LABEL, MODEL, JobForm, accept
@@ -90,6 +92,22 @@ async def _config_and_selection(form: Form) -> dict[str, Any]:
     return await _config(form) | {"selection": selection.model_dump(exclude_defaults=True)}
 
 
+async def _replay_options(form: Form) -> dict[str, Any]:
+    given = {name: await text(form, name) or None for name in _REPLAYING}
+    arch = validate_config({"arch": given.pop("arch") or "any"}).arch
+    options = validate_options(label=given.pop("label_column"), **given)
+    return options.model_dump(exclude_defaults=True) | ({} if arch == "any" else {"arch": arch})
+
+
+_REQUESTS = "Requests as JSON, CSV, Parquet, TFRecord or .npz."
+_REPLAYING = {
+    "label_column": "The column of labels, 0 and 1, for AUC and log loss.",
+    "signature": "The signature to replay, if not the one that the file fits.",
+    "rtol": "A relative tolerance, instead of the result's own.",
+    "atol": "An absolute tolerance, instead of the result's own.",
+    "batch_size": "Rows in a request: 512.",
+    "arch": "The kind of worker: any, aarch64 or x86_64.",
+}
 _LOADING = Field("config", "JSON or YAML, for `signatures`, `tags` or `outputs`. Rarely needed.")
 OPTIMIZE = JobForm(
     "optimize",
@@ -100,7 +118,7 @@ OPTIMIZE = JobForm(
             "JSON or YAML, as a field or a file. `GET /v1/passes` lists the passes.",
             prefilled='{"target": "native", "arch": "any"}',
         ),
-        Field("requests", "Sample requests: TensorFlow Serving REST bodies.", file=True),
+        Field("requests", _REQUESTS, file=True),
         Field("recipes", "Recipe files to apply.", file=True, repeats=True),
         LABEL,
     ],
@@ -124,6 +142,17 @@ _MATCH = JobForm(
     [MODEL, Field("pattern", "A pattern or recipe.", file=True, required=True), _LOADING, LABEL],
     _config_with_pattern,
 )
+VERIFY = JobForm(
+    "verify",
+    [
+        MODEL,
+        Field("result", "An archive of the result, as downloaded.", file=True, required=True),
+        Field("requests", _REQUESTS, file=True, required=True),
+        *(Field(name, description) for name, description in _REPLAYING.items()),
+        LABEL,
+    ],
+    _replay_options,
+)
 
 
 @router.post("/v1/jobs", **_route(OPTIMIZE))
@@ -142,3 +171,9 @@ async def extract(request: Request, key: IdempotencyKey = None) -> Response:
 async def match(request: Request, key: IdempotencyKey = None) -> Response:
     """Queues a search for a pattern's copies. The report lists them, or else the closest miss."""
     return await accept(request, _MATCH, key)
+
+
+@router.post("/v1/jobs/verify", **_route(VERIFY))
+async def verify(request: Request, key: IdempotencyKey = None) -> Response:
+    """Queues a replay of every row through a model and its result. See `summary.passed`."""
+    return await accept(request, VERIFY, key)

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+from fastapi import Request
+
 from opweld_service.schemas import Job, Links, Result, Worker
 from opweld_worker.cluster import Cluster
 from opweld_worker.records import FINAL_STATES, JobRecord, WorkerInfo
@@ -42,6 +44,16 @@ def job_view(job: JobRecord, workers: list[WorkerInfo]) -> Job:
             pattern=f"{path}/pattern" if result and job.spec.kind == "extract" else None,
         ),
     )
+
+
+def known_to(request: Request, job: Job) -> Job:
+    """The first release's client has no name of its own, and refuses a kind that it does not know.
+
+    Of the kinds that it knows, `match` is the one for which it shows just the summary.
+    """
+    is_first_client = request.headers.get("user-agent", "").startswith("python-httpx/")
+    is_new = job.kind not in ("optimize", "extract", "match")
+    return job.model_copy(update={"kind": "match"}) if is_first_client and is_new else job
 
 
 def _waiting_for(job: JobRecord, workers: list[WorkerInfo]) -> str | None:

@@ -18,6 +18,7 @@ import httpx
 from opweld.config import Config
 from opweld.errors import ModelError
 from opweld.pipeline import output
+from opweld.replay.schema import Replay
 from opweld.report import Report
 from opweld.sources import Limits, archives, packing
 from opweld_service.client.connection import Connection, header_text, parse, retry_after
@@ -68,16 +69,54 @@ class Client:
         if isinstance(config, Config):
             config = config.model_dump(mode="json", exclude_defaults=True)
         fields = {"config": json.dumps(dict(config or {}))} | ({"label": label} if label else {})
+        extras = [("requests", requests)] if requests else []
+        extras += [("recipes", recipe) for recipe in recipes]
+        return self._start("v1/jobs", model, fields, extras, idempotency_key, progress)
+
+    def verify(
+        self,
+        model: _Path,
+        result: _Path,
+        requests: _Path,
+        *,
+        label_column: str | None = None,
+        signature: str | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        batch_size: int | None = None,
+        arch: str | None = None,
+        label: str | None = None,
+        idempotency_key: str | None = None,
+        progress: Progress | None = None,
+    ) -> Job:
+        """Starts a replay of `requests` through a model and its result, a folder or an archive."""
+        given: dict[str, object] = {
+            "label_column": label_column,
+            "signature": signature,
+            "rtol": rtol,
+            "atol": atol,
+        }
+        given |= {"batch_size": batch_size, "arch": arch, "label": label}
+        fields = {name: str(value) for name, value in given.items() if value is not None}
+        extras = [("result", result), ("requests", requests)]
+        return self._start("v1/jobs/verify", model, fields, extras, idempotency_key, progress)
+
+    def _start(
+        self,
+        route: str,
+        model: _Path,
+        fields: Mapping[str, str],
+        extras: Sequence[tuple[str, _Path]],
+        idempotency_key: str | None,
+        progress: Progress | None,
+    ) -> Job:
         key = header_text(idempotency_key or str(uuid.uuid4()), "idempotency key")
-        extras = [
-            *([("requests", requests)] if requests else []),
-            *(("recipes", r) for r in recipes),
-        ]
         with ExitStack() as stack:
-            files = [
-                (field, stack.enter_context(Upload(open_file(Path(path)))))
-                for field, path in extras
-            ]
+            files = []
+            for field, path in extras:
+                is_folder = field == "result" and Path(path).is_dir()
+                opened = (packing.pack_result if is_folder else open_file)(Path(path))
+                files.append((field, stack.enter_context(Upload(opened))))
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opweld-")))
             packed = packing.pack(Path(model), scratch)
             files.append(("model", stack.enter_context(Upload(packed, progress))))
@@ -85,7 +124,7 @@ class Client:
             self._check_upload(size)
             response = self._connection.request(
                 "POST",
-                "v1/jobs",
+                route,
                 data=fields,
                 files=[(field, (file.filename, file)) for field, file in files],
                 headers={"Idempotency-Key": key},
@@ -148,6 +187,10 @@ class Client:
 
     def report(self, job_id: str) -> Report:
         return parse(Report, self._connection.request("GET", f"{_job_path(job_id)}/report"))
+
+    def replay(self, job_id: str) -> Replay:
+        """The report of a verify job."""
+        return parse(Replay, self._connection.request("GET", f"{_job_path(job_id)}/report"))
 
     def log(self, job_id: str) -> str:
         return self._connection.request("GET", f"{_job_path(job_id)}/log").text

@@ -1,5 +1,6 @@
 """`opweld submit`, `status`, `download` and `cancel`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from opweld.cli import options
 from opweld.config import validate_config
-from opweld.errors import ConfigError
+from opweld.errors import ConfigError, VerificationError
 from opweld.pipeline import output
 from opweld_service.client.api import DEFAULT_URL, Client
 from opweld_service.client.errors import JobFailedError
@@ -17,7 +18,8 @@ from opweld_service.client.summary import shortfall
 app = typer.Typer()
 
 _EXIT_CODES = (
-    "Exit codes: 0 done, 1 refused, 2 usage, 3 the job failed or was cancelled, "
+    "Exit codes: 0 done, 1 refused, 2 usage, 3 the job failed, was cancelled or found that "
+    "outputs differ, "
     "4 the speed-up was missed, 5 the service is unreachable, 6 --timeout passed."
 )
 
@@ -52,7 +54,7 @@ def submit(
     token: Token = None,
     min_speedup: MinSpeedup = None,
     requests: Annotated[
-        Path | None, typer.Option(help="TensorFlow Serving REST bodies to verify and time with.")
+        Path | None, typer.Option(help=f"{options.REQUESTS_HELP} To verify and time with.")
     ] = None,
     config: options.ConfigFile = None,
     target: options.TargetName = None,
@@ -63,6 +65,13 @@ def submit(
     shared_inputs: options.SharedInputs = None,
     clients: Annotated[
         int | None, typer.Option(help="Time with this many callers at once.")
+    ] = None,
+    verify: Annotated[
+        Path | None,
+        typer.Option(metavar="RESULT", help="Do not optimize: replay --requests through this too."),
+    ] = None,
+    label_column: Annotated[
+        str | None, typer.Option(help="With --verify, the labels for AUC and log loss.")
     ] = None,
     arch: Annotated[str | None, typer.Option(help="Run on aarch64, x86_64 or any worker.")] = None,
     label: Annotated[str | None, typer.Option(help="Text to find the job by.")] = None,
@@ -79,6 +88,9 @@ def submit(
     """Upload a model to a service, wait for the job, and download the result."""
     if not wait and (out or min_speedup is not None):
         raise typer.BadParameter("-o and --min-speedup need the job to end; drop --no-wait")
+    optimizing = config or target or outputs or passes or recipe or clients or benchmark is not None
+    if (verify and (optimizing or not requests)) or (label_column and not verify):
+        raise typer.BadParameter("--verify takes --requests and --label-column, and no config")
     session = Session(as_json, markdown, min_speedup)
     with session.connect(url, token, retry_seconds) as client:
         settings = options.build_config(
@@ -89,18 +101,16 @@ def submit(
         if min_speedup is not None and not settings.benchmark:
             raise ConfigError("--min-speedup needs the benchmark, which is turned off")
         if out:
-            output.protect_inputs(out, filter(None, [model, config, requests, *(recipe or ())]))
+            inputs = [model, config, requests, verify, *(recipe or ())]
+            output.protect_inputs(out, filter(None, inputs))
             _check_writable(out, force)
         with progress_bar("Uploading") as progress:
-            job = client.submit(
-                model,
-                settings,
-                requests=requests,
-                recipes=recipe or (),
-                label=label,
-                idempotency_key=idempotency_key,
-                progress=progress,
-            )
+            start = partial(client.submit, model, settings, requests=requests, recipes=recipe or ())
+            if verify and requests:
+                start = partial(
+                    client.verify, model, verify, requests, label_column=label_column, arch=arch
+                )
+            job = start(label=label, idempotency_key=idempotency_key, progress=progress)
         session.follow(job)
         if wait:
             _collect(session, client, job.id, timeout, out, force)
@@ -181,9 +191,13 @@ def _collect(
         raise JobFailedError(job)
     if job.kind == "optimize":
         session.report = client.report(job_id)
+    elif job.kind == "verify":
+        session.replay = client.replay(job_id)
     if out:
         with progress_bar("Downloading") as progress:
             client.download(job_id, out, force=force, progress=progress)
         session.out = out
+    if session.replay and not session.replay.passed:
+        raise VerificationError(session.replay.verdict)
     if session.min_speedup is not None and (missed := shortfall(job, session.min_speedup)):
         raise MissedSpeedupError(missed)

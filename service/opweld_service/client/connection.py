@@ -31,6 +31,7 @@ class Connection:
     def __init__(self, url: str, token: str | None, retry_seconds: float | None) -> None:
         base = _parse_url(url)
         headers = {"Authorization": f"Bearer {header_text(token, 'token')}"} if token else {}
+        headers["User-Agent"] = "opweld"
         self.http = httpx.Client(
             base_url=base, headers=headers, timeout=httpx.Timeout(30, connect=5)
         )

@@ -11,7 +11,9 @@ from rich import progress as bars
 from rich.console import Console
 
 from opweld.cli.terminal import cleanup_on_sigterm, say, say_error
-from opweld.errors import OpweldError, OutputError
+from opweld.cli.verify import show
+from opweld.errors import OpweldError, OutputError, VerificationError
+from opweld.replay.schema import Replay
 from opweld.report import Report, text
 from opweld_service.client.api import Client
 from opweld_service.client.errors import JobFailedError, UnreachableError, WaitTimeoutError
@@ -25,7 +27,13 @@ class MissedSpeedupError(OpweldError):
 
 
 # Any other error gives 1, and a mistake on the command line 2.
-_EXIT_CODES = {JobFailedError: 3, MissedSpeedupError: 4, UnreachableError: 5, WaitTimeoutError: 6}
+_EXIT_CODES = {
+    JobFailedError: 3,
+    VerificationError: 3,
+    MissedSpeedupError: 4,
+    UnreachableError: 5,
+    WaitTimeoutError: 6,
+}
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Session:
     min_speedup: float | None = None
     job: Job | None = None
     report: Report | None = None
+    replay: Replay | None = None
     out: Path | None = None
     _last_step: str = field(default="", init=False)
 
@@ -89,6 +98,8 @@ class Session:
                 say(text.conditions(benchmark), "dim")
             for warning in self.report.warnings:
                 say(f"Warning: {warning}", "yellow")
+        elif self.replay:
+            show(self.replay)
         elif job.summary:
             say(job.summary.text)
         if self.out:

@@ -34,6 +34,8 @@ def markdown_summary(
         )
     if report:
         blocks += _findings(report)
+    elif job.summary and job.summary.passed is not None:
+        blocks.append(f"**{'Passed' if job.summary.passed else 'Failed'}:** {job.summary.text}")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

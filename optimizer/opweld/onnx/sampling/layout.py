@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from opweld.backend import Layout, Lists
+from opweld.backend import Lists, RowLayout
 from opweld.onnx.model import OnnxModel
 from opweld.onnx.sampling.ranges import Ranges
 
 
-def layout_of(model: OnnxModel) -> Layout:
+def layout_of(model: OnnxModel) -> RowLayout:
     ranges = Ranges(model.ir_model)
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for name, cut in ranges.offsets.items():
@@ -18,4 +18,4 @@ def layout_of(model: OnnxModel) -> Layout:
         for ids, cuts in parts.items()
     ]
     found = {name: ranges.of_values(name)[None].padding for name in model.signature.inputs}
-    return Layout(lists, padding={name: id_ for name, id_ in found.items() if id_})
+    return RowLayout(lists, padding={name: id_ for name, id_ in found.items() if id_})

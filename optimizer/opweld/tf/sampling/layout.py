@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opweld.backend import Feature, Layout, Signature
+from opweld.backend import Feature, RowLayout, Signature
 from opweld.tf.graph.graph import Graph
 from opweld.tf.graph.nodes import Node, Tensor, skip_identities
 from opweld.tf.graph.protos import tensor_named
@@ -11,7 +11,7 @@ from opweld.tf.sampling.flow import uses
 from opweld.tf.sampling.partitions import input_lists
 
 
-def layout_of(graph: Graph, signature: Signature) -> Layout:
+def layout_of(graph: Graph, signature: Signature) -> RowLayout:
     examples, single, padding = {}, [], {}
     for key, spec in signature.inputs.items():
         tensor = tensor_named(graph, spec.name)
@@ -21,7 +21,7 @@ def layout_of(graph: Graph, signature: Signature) -> Layout:
             examples[key] = list({f.name: f for p in parsers for f in _features(p)}.values())
             if spec.shape is None and "Single" in parsers[0].op:
                 single.append(key)
-    return Layout(input_lists(graph, signature), examples, single, padding)
+    return RowLayout(input_lists(graph, signature), examples, single, padding)
 
 
 def _parsers(tensor: Tensor) -> list[Node]:

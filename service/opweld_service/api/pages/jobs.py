@@ -13,7 +13,7 @@ from opweld_service.api.forms import Field, Form, text
 from opweld_service.api.intake import MAX_LABEL, JobForm, queue, wake_workers
 from opweld_service.api.jobs import CURSOR, cancel_job, delete_job, list_jobs
 from opweld_service.api.rendering import render
-from opweld_service.api.submitting import OPTIMIZE
+from opweld_service.api.submitting import OPTIMIZE, VERIFY
 from opweld_service.api.views import job_view, worker_views
 
 router = APIRouter(include_in_schema=False)
@@ -55,7 +55,16 @@ _UPLOAD = JobForm(
 
 @router.post("/jobs")
 async def upload(request: Request) -> Response:
-    job = await queue(request, _UPLOAD, None)
+    return await _start(request, _UPLOAD)
+
+
+@router.post("/jobs/verify")
+async def upload_to_verify(request: Request) -> Response:
+    return await _start(request, VERIFY)
+
+
+async def _start(request: Request, form: JobForm) -> Response:
+    job = await queue(request, form, None)
     return RedirectResponse(f"/jobs/{job.id}", 303, background=wake_workers(context_of(request)))
 
 
