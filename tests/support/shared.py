@@ -11,9 +11,8 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not 
 
 
 def case_folder(name):
-    return next(
-        path for path in (SHARED / "models" / name, SHARED / "public" / name) if path.exists()
-    )
+    kinds = ("models", "public", "zoo/*")
+    return next(path for kind in kinds for path in SHARED.glob(f"{kind}/{name}"))
 
 
 def case_model(name):
