@@ -37,8 +37,8 @@ _SLICES = {"Slice": 0, "Split": 1, "SplitV": 0, "StridedSlice": 0}
 _LAST_AXIS = Constant("the last axis", lambda axis: axis.tolist() in (1, -1))
 
 
-def scalar(name: str = "a number") -> Constant:
-    return Constant(name, lambda value: value.ndim == 0)
+def scalar() -> Constant:
+    return Constant("a number", lambda value: value.ndim == 0)
 
 
 def clipped(x: Pattern, low: Any, high: Any) -> OneOf:

@@ -26,11 +26,6 @@ from tests.support.recurrent import KERAS_REQUEST as REQUEST
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
-@pytest.fixture(params=["keras", "tf_keras"])
-def keras(request):
-    return pytest.importorskip(request.param)
-
-
 @pytest.fixture
 def keras2():
     return pytest.importorskip("tf_keras")

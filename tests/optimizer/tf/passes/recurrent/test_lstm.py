@@ -24,11 +24,6 @@ from tests.support.recurrent import (
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
-@pytest.fixture(params=["keras", "tf_keras"])
-def keras(request):
-    return pytest.importorskip(request.param)
-
-
 @pytest.fixture
 def cells():
     return pytest.importorskip("tf_keras.src.layers.rnn.legacy_cells")

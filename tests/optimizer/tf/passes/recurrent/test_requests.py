@@ -82,9 +82,7 @@ def test_an_initial_state_of_any_shape(tmp_path, form):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("package", ["keras", "tf_keras"])
-def test_one_row_stands_for_all_in_keras(tmp_path, package):
-    keras = pytest.importorskip(package)
+def test_one_row_stands_for_all_in_keras(keras, tmp_path):
     layer = keras.layers.GRU(4, return_sequences=True, return_state=True)
     result = fuse_layers(keras, lambda x, mask, h: layer(x, h, mask=mask), tmp_path)
     assert_fused(result)
