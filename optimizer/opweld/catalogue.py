@@ -85,6 +85,12 @@ _PASSES: tuple[Pass, ...] = (
         family="batch_norm",
     ),
     Pass(
+        "expand_users_late",
+        "Where an ONNX model expands one user to many candidates, compute the user's side once.",
+        onnx="users",
+        family="ranking",
+    ),
+    Pass(
         "narrow_sequences",
         "Where a model reads one step of each sequence, compute that step alone.",
         onnx="narrowing",
@@ -103,8 +109,7 @@ _PASSES: tuple[Pass, ...] = (
         "share_users",
         "Compute the user's side of a ranking request once, instead of once for each candidate.",
         tensorflow="ranking",
-        onnx="users",
-        targets=("native", "portable", "onnxruntime"),
+        targets=("native", "portable"),
         family="ranking",
         options={
             "shared_inputs": (

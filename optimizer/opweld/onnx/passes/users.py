@@ -28,11 +28,6 @@ _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax")
 
 
 def run(model: OnnxModel, context: PassContext) -> None:
-    if context.options["shared_inputs"]:
-        context.note(
-            "In an ONNX model, only a user that the graph itself expands is computed once. Rows "
-            "that a request repeats are not."
-        )
     # Moving an expansion gains nothing unless it passes a product.
     trial = PassContext(context.target, allows=context.allows)
     rewrite(model.copy().ir_model, trial, ComputeOnce, only_with=["Expand", "Tile"])

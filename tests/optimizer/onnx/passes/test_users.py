@@ -19,7 +19,7 @@ def optimized(nodes, rows="1", spread="Expand"):
         {"history": random.integers(5, size=(u, 3)), "item": random.random((n, 2), np.float32)}
         for u, n in ((1, 5), (1, 1), (5, 5), (5, 1), (2, 5))
     ]
-    result = Optimized(model, "share_users")
+    result = Optimized(model, "expand_users_late")
     assert result.agrees_on(requests) >= 1
     return result
 
