@@ -20,6 +20,7 @@ from opweld.kernels.libraries import is_own_op
 from opweld.plans.sizes import Dim, new_size
 from opweld.tf.graph import opdefs, shape_rules
 from opweld.tf.graph.nodes import ARGUMENT, FED, PLACEHOLDERS, Node, Tensor, post_order
+from opweld.tf.graph.retired import RETIRED
 
 # Shape functions read only small constants, and mirroring a large one would copy it.
 _LARGEST_MIRRORED_CONSTANT = 1024
@@ -112,6 +113,8 @@ class Shapes:
 def _declared_shapes(node: Node) -> list[Any] | None:
     """The output shapes of a node whose shape function cannot or must not run."""
     unknown = [None] * len(node.dtypes)
+    if node.op in RETIRED:
+        return unknown
     if node.op in PLACEHOLDERS or node.op == ARGUMENT:
         return [node.attr("shape")]
     if node.op == FED:

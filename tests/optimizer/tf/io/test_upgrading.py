@@ -1,5 +1,6 @@
 """What the first release made, with its ops, under today's code."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -27,6 +28,7 @@ source, work = map(pathlib.Path, sys.argv[1:3])
 opweld.optimize(source, work / "old", opweld.Config(benchmark=False))
 saved = SavedModel.FromString((work / "old/model/saved_model.pb").read_bytes())
 nodes = {node.name: node for node in saved.meta_graphs[0].graph_def.node}
+opweld.optimize(work / "frozen.pb", work / "old-frozen", opweld.Config(benchmark=False))
 for op in sys.argv[3:]:
     node = next(node for node in nodes.values() if node.op == op)
     computed = [name for name in node.input if nodes[name.split(":")[0]].op != "Const"]
@@ -43,6 +45,10 @@ def results(tmp_path_factory):
     """A folder with one model's result from the first release, `old`, and from today's, `new`."""
     work = tmp_path_factory.mktemp("results")
     source = export(trial.recommender, work)
+    frozen = export(
+        lambda: {"y": tf.tanh(placeholder("x", [None, 4]) @ floats(4, 3))}, work, frozen=True
+    )
+    frozen.path.rename(work / "frozen.pb")
     first_release.run("-c", _FIRST_RELEASE, source.path, work, *IN_RECIPES)
     rewrite(source, *PASSES).model.save(work / "new")
     return source, work
@@ -63,6 +69,13 @@ def test_an_old_result_is_optimized_again(results):
     again.source = source
     del again.runtimes
     again.assert_same(*requests)
+
+
+def test_an_old_frozen_result_is_optimized_again(results):
+    again = rewrite(Source("frozen_graph", results[1] / "old-frozen/model.pb"), *PASSES)
+    assert again.ops["OpweldDense"] == 1
+    (got,) = again.assert_same({"x": floats(2, 4)}).values()
+    np.testing.assert_allclose(got, np.tanh(floats(2, 4) @ floats(4, 3)), atol=1e-5)
 
 
 @pytest.mark.parametrize("op", IN_RECIPES)
