@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kLevel1 = 8 << 10, kLevel2 = 64 << 10;
 // The rows that it takes to pay for fetching a product's weights, from level 2 or from beyond it.
 constexpr int64_t kProductRows = 48, kLargeProductRows = 144;
+// Many small matrices gain more from a block that stays near the level 1 cache.
+constexpr int64_t kStackedRows = 18;
 // An example with this many rows fills the tiles of a product by itself.
 constexpr int64_t kManyRows = 12;
 // What one value costs in a step other than a product, in multiply-adds.
@@ -247,7 +249,11 @@ int64_t Program::examples_in(const Memory& memory, const int64_t* lengths) const
   for (int i : memory.products) {
     const Step& step = plan_.steps[i];
     const int64_t weights = plan_.steps[step.operands[1]].width;
-    const double wanted = weights > 2 * kLevel2 ? kLargeProductRows : kProductRows;
+    const int64_t groups = step.kind == Kind::matmul ? step.parameters[3] : 1;
+    const bool is_stack = groups > 1 && weights / groups <= kLevel1 / 4;
+    const double wanted = is_stack                ? kStackedRows
+                          : weights > 2 * kLevel2 ? kLargeProductRows
+                                                  : kProductRows;
     examples = std::max(examples, std::min(wanted / (rows_of(step) * lengths[step.rows]),
                                            std::max(weights, kLevel2) / footprint));
   }
