@@ -11,7 +11,8 @@ from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.rewriting import Replacement, Rule, rewrite
 from opweld.tf.graph.weights import Weight, weight_of
 from opweld.tf.model import Model
-from opweld.tf.passes.cleanup.canonicalize import tidy
+from opweld.tf.passes.cleanup.duplicates import duplicate
+from opweld.tf.passes.cleanup.identities import identity
 from opweld.tf.passes.columns.rows import weights_of
 from opweld.tf.passes.columns.survey import Survey, find_groups, needed_after
 
@@ -43,7 +44,9 @@ def _lower(sites: Sites, model: Model, graph: Graph, context: PassContext) -> No
     if survey.found and rewrite(graph, context, Rule(None, lambda _: sites(graph, survey), lower)):
         context.rewrote("columns fused", survey.count_once(fused))
         if context.target != "native":
-            tidy(graph)
+            # Not `tidy`: the check for an empty batch would move ahead of the dense layers, and
+            # Grappler does not fuse ops that have control inputs.
+            rewrite(graph, PassContext(), identity, duplicate())
     context.misses += dict.fromkeys(survey.misses)
 
 
