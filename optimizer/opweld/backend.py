@@ -87,6 +87,8 @@ class Hints:
     is_key: bool = False
     # The values set the size of a tensor, so a large one would exhaust the memory.
     is_size: bool = False
+    # With fewer rows, the original answers with stray memory.
+    least_rows: int = 1
 
 
 @dataclass(frozen=True)

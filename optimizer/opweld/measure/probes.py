@@ -65,7 +65,7 @@ def _bad_shapes(array: NDArray[Any], hints: Hints) -> _Variants:
     if array.ndim > 1:
         variants += [np.concatenate([array, array[..., :1]], -1), array[..., :-1]]
     for shape, variant in {variant.shape: variant for variant in variants}.items():
-        if shape != array.shape and variant.size:
+        if shape != array.shape and variant.size and (shape or [1])[0] >= hints.least_rows:
             yield f"of shape {list(shape)}", variant.copy()
 
 

@@ -68,7 +68,7 @@ class OnnxSampler:
         return self._feeds(names, sizes, seed=0, varied=False)
 
     def _hints(self, name: str) -> Hints:
-        parts = self._ranges.of_values(name)
+        parts, cut = self._ranges.of_values(name), self._ranges.offsets.get(name)
 
         def spread(columns: tuple[int, ...] | None, number: float) -> NDArray[Any]:
             """Other columns get a number that is valid as an id and as a length."""
@@ -81,6 +81,8 @@ class OnnxSampler:
             zeros=[spread(c, n) for c, found in parts.items() for n in found.zeros],
             rows=min((found.limit for found in parts.values() if found.limit), default=None),
             is_key=bool(parts[None].keys),
+            # One closed offset makes no bag, and `Concat` then leaves its result unwritten.
+            least_rows=2 if cut and cut.closed and not cut.are_lengths else 1,
             is_size=any(found.is_size for found in parts.values()),
         )
 

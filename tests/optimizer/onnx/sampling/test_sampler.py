@@ -6,6 +6,7 @@ import pytest
 from opweld.backend import RejectedError, Source
 from opweld.config import Config
 from opweld.errors import ModelError
+from opweld.measure.probes import _bad_shapes
 from opweld.onnx import backend
 from tests.support.onnx_bags import SPELLINGS, Spelling, bag_model
 from tests.support.onnx_features import SIZES, one_matrix
@@ -176,3 +177,10 @@ def test_a_profile_counts_each_turn_of_a_loop_and_its_time_once(tmp_path):
 def test_enough_samples_have_the_batch_size_that_stale_shapes_demand(serve):
     sampler, _ = serve("g (float[N] x) => (float[6] y) { y = Neg(x) }")
     assert [len(sample.feeds["x"]) for sample in sampler.checks(NAME)].count(6) == 4
+
+
+@pytest.mark.parametrize(("form", "is_tried"), [("offsets", True), ("closed", False)])
+def test_no_probe_leaves_one_table_without_bags(form, is_tried):
+    sampler = backend.sampler(load(bag_model(Spelling(form=form))))
+    variants = _bad_shapes(np.array([0, 2, 5]), sampler.hints(NAME)["offsets_0"])
+    assert ((1,) in {variant.shape for _, variant in variants}) == is_tried
