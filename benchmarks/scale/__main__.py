@@ -4,6 +4,7 @@ It needs about 16 GB of memory and 25 GB of disk. Times mean little unless the m
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -25,6 +26,8 @@ _OPWELD = (sys.executable, "-m", "opweld_service")
 _POLL_SECONDS = 0.1
 _FEW_COLUMNS, _MANY_COLUMNS, _FEW_ROWS = 26, 260, 10_000
 _GB = 1e9
+_TARGETS = TARGETS["tensorflow"]
+_MAX_ERROR = 0.005
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,21 @@ class Bench:
         for target in self.targets:
             yield f"{target}: {_probe('speedup', self.case, self.work / target):.1f}x at batch 1"
 
+    def tables(self) -> Iterator[str]:
+        """Against the results of `optimize`."""
+        original = _probe("memory", self.case, self.case)
+        budget = "--requests", self.case / "requests.json", "--max-error", _MAX_ERROR
+        for target, storage in itertools.product(self.targets, ("float16", "int8")):
+            out = self.work / f"{target}-{storage}"
+            options = "--target", target, "--tables", storage, *budget, "--force"
+            peak = _peak_memory("optimize", self.case / "model", "-o", out, *options)
+            used = _probe("memory", self.case, out)
+            speeds = _module("probes", "against", self.case, out, self.work / target).decode()
+            yield (
+                f"{target}, {storage}: {used / _GB:.2f} GB to serve, {used / original:.0%} of the "
+                f"original; {speeds.strip()}; peak {peak / _GB:.2f} GB; {_verdict(out)}"
+            )
+
     def service(self) -> Iterator[str]:
         with _private_service(self.work / "service") as client:
             for target in self.targets:
@@ -76,7 +94,7 @@ class Bench:
             )
 
 
-_STEPS = ("optimize", "memory", "speed", "service", "columns")
+_STEPS = ("optimize", "memory", "speed", "tables", "service", "columns")
 
 
 def _built(work: Path, columns: int, rows: int) -> Path:
@@ -143,7 +161,7 @@ def main() -> None:
     parser.add_argument("--case", type=Path, help="your own folder with model/ and requests.json")
     parser.add_argument("--rows", type=int, default=2_000_000, help="of each table that is built")
     parser.add_argument("--work", type=Path, default=Path("build/scale"), help="models and logs")
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--targets", nargs="+", choices=_TARGETS, default=_TARGETS)
     parser.add_argument("--steps", nargs="+", choices=_STEPS, default=_STEPS)
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

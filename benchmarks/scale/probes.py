@@ -1,6 +1,7 @@
 """Measurements that need TensorFlow, each in a fresh process. Prints one figure.
 
 python -m benchmarks.scale.probes {memory,speedup} CASE RESULT
+python -m benchmarks.scale.probes against CASE RESULT RIVAL
 python -m benchmarks.scale.probes passes CASE TARGET
 """
 
@@ -27,29 +28,38 @@ from opweld.tf.io.signatures import read_signatures
 _REQUESTS, _RACE_SECONDS = 100, 3
 
 
-def _one_example(case: Path, folder: Path) -> Callable[[], object]:
-    """Loads the model in `folder`, and prepares a request at batch 1."""
+def _call(case: Path, folder: Path, batch: int = 1) -> Callable[[], object]:
+    """Loads the model in `folder`, and prepares a request."""
     source = model_in(folder)
     signatures = read_signatures(read_export(source, Config()).meta)
     request = typical_request(decode_bodies(read_bodies(case / "requests.json"), signatures))
     axes = next(batch_axes(request.feeds, signatures[request.signature]))
     runtime = backend.serve(source, Config())
     # A prepared call does not keep its session open.
-    call = runtime.caller(request.signature, resize(request.feeds, axes, 1))
+    call = runtime.caller(request.signature, resize(request.feeds, axes, batch))
     return lambda: (runtime, call())
 
 
 def memory(case: Path, result: str) -> float:
     """The resident bytes of a process that serves the model."""
-    call = _one_example(case, Path(result))
+    call = _call(case, Path(result))
     for _ in range(_REQUESTS):
         call()
     return psutil.Process().memory_info().rss
 
 
 def speedup(case: Path, result: str) -> float:
-    calls = [_one_example(case, folder) for folder in (case, Path(result))]
+    calls = [_call(case, folder) for folder in (case, Path(result))]
     return Race(*alternate(calls, _RACE_SECONDS)).speedup
+
+
+def against(case: Path, result: str, rival: str) -> str:
+    """A result's speed over that of another."""
+    speeds = []
+    for batch in (1, 128):
+        calls = [_call(case, Path(folder), batch) for folder in (rival, result)]
+        speeds.append(f"{Race(*alternate(calls, _RACE_SECONDS)).speedup:.2f}x at batch {batch}")
+    return f"{' and '.join(speeds)} against float32"
 
 
 def passes(case: Path, target: str) -> float:
@@ -66,5 +76,6 @@ def passes(case: Path, target: str) -> float:
 
 
 if __name__ == "__main__":
-    probe = {probe.__name__: probe for probe in (memory, speedup, passes)}[sys.argv[1]]
-    print(probe(Path(sys.argv[2]), sys.argv[3]))
+    probes: list[Callable[..., object]] = [memory, speedup, against, passes]
+    probe = {probe.__name__: probe for probe in probes}[sys.argv[1]]
+    print(probe(Path(sys.argv[2]), *sys.argv[3:]))

@@ -66,6 +66,12 @@ class Config(StrictModel):
     )
     rtol: float = Field(default=1e-4, ge=0, description="Relative tolerance for float outputs.")
     atol: float = Field(default=1e-5, ge=0, description="Absolute tolerance for float outputs.")
+    tables: Literal["float16", "int8"] | None = Field(
+        default=None, description="Store embedding tables in this type, as far as max_error allows."
+    )
+    max_error: float | None = Field(
+        default=None, gt=0, description="With `tables`, how much any float output may change."
+    )
     benchmark: bool = Field(default=True, description="Whether to time the result.")
     batch_sizes: list[Annotated[int, Field(ge=1, le=65536)]] = Field(
         default=[1, 128, 512], min_length=1, max_length=16, description="Batch sizes to time."
@@ -82,6 +88,22 @@ class Config(StrictModel):
     arch: Annotated[Arch, BeforeValidator(_canonical_arch)] = Field(
         default="any", description="The kind of worker that may run the job."
     )
+
+
+def check_budget(config: Config, has_requests: bool) -> None:
+    """Apart from validation, since a file may give one of the keys and an option the other."""
+    if config.tables is None:
+        if config.max_error is not None:
+            raise ConfigError("max_error (--max-error) needs tables (--tables): float16 or int8")
+    elif config.max_error is None:
+        raise ConfigError(
+            "tables (--tables) changes the outputs, so it needs max_error (--max-error): "
+            "how much any float output may change"
+        )
+    elif config.target == "kunpeng":
+        raise ConfigError("tables (--tables) does not apply to kunpeng, whose ops read float32")
+    elif not has_requests:
+        raise ConfigError("tables (--tables) needs real requests (--requests) to measure the error")
 
 
 def validate_config(settings: Config | Mapping[str, Any] | None) -> Config:

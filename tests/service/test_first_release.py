@@ -6,9 +6,11 @@ import signal
 import onnx
 import pytest
 
+from opweld_service.client import Client
 from tests.support import first_release
 from tests.support.deployment import OPWELD, Deployment
 from tests.support.job_models import BRIEFLY_TIMED, UNTIMED, small_model
+from tests.support.narrow_tables import noise, write_ids, write_model
 from tests.support.stored_jobs import ABSENT_ARCH
 
 KEY = {"Idempotency-Key": "nightly"}
@@ -104,3 +106,15 @@ with Client({str(api.base_url)!r}, "alice") as client:
     client.delete({job["id"]!r})"""
     first_release.run("-c", program)
     assert api.get(job["links"]["self"]).status_code == 404
+
+
+def test_its_client_reads_the_report_of_narrow_tables(upgraded, tmp_path):
+    url, budget = str(upgraded[0].base_url), {"tables": "int8", "max_error": 0.01}
+    model, requests = write_model(tmp_path, table=noise(1)), write_ids(tmp_path, range(9))
+    with Client(url, "alice") as client:
+        job = client.wait(client.submit(model, UNTIMED | budget, requests=requests).id)
+        assert client.report(job.id).verification.status == "within_budget"
+    assert not job.summary.verified
+    program = f"""from opweld_service.client import Client
+print(Client({url!r}, "alice").report({job.id!r}).verification.status)"""
+    assert first_release.run("-c", program).stdout == "partial\n"

@@ -47,6 +47,8 @@ def optimize(
     clients: Annotated[
         int | None, typer.Option(help="Time and search with this many concurrent requests.")
     ] = None,
+    tables: options.Tables = None,
+    max_error: options.MaxError = None,
     seconds: Annotated[
         int,
         typer.Option(
@@ -79,7 +81,7 @@ def optimize(
         raise typer.BadParameter("expected one model and a folder: opweld optimize MODEL -o OUT")
     with command():
         settings = options.build_config(
-            config, target, passes, outputs, benchmark, clients, shared_inputs
+            config, target, passes, outputs, benchmark, clients, shared_inputs, tables, max_error
         )
         protect_inputs(out, [config] if config else [])
         # Imported here so that --help needs no NumPy.
@@ -104,6 +106,8 @@ def _summarize(report: Report, out: Path) -> None:
     for entry in report.passes:
         if entry.rewrites or (entry.status == "not_applicable" and report.config["passes"]):
             say(f"  {entry.name}: {text.pass_outcome(entry)}")
+    if choices := text.table_choices(report):
+        table(text.TABLE_HEADERS, choices)
     say(text.verdict(report), "green" if report.verification.status == "equal" else "yellow")
     if report.benchmark:
         _show_timings(report.benchmark)

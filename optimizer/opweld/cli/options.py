@@ -30,6 +30,13 @@ SharedInputs = Annotated[
     list[str] | None,
     typer.Option("--shared-inputs", metavar="A,B", help="Inputs that repeat for each candidate."),
 ]
+Tables = Annotated[
+    str | None,
+    typer.Option(metavar="float16|int8", help="Store embedding tables in fewer bits."),
+]
+MaxError = Annotated[
+    float | None, typer.Option(help="With --tables, how much any float output may change.")
+]
 Recipes = Annotated[list[Path] | None, typer.Option("--recipe", help="A recipe to apply.")]
 OpLibraries = Annotated[
     list[Path] | None, typer.Option("--op-library", help="A library of your own TensorFlow ops.")
@@ -44,9 +51,12 @@ def build_config(
     benchmark: bool | None = None,
     clients: int | None = None,
     shared_inputs: list[str] | None = None,
+    tables: str | None = None,
+    max_error: float | None = None,
 ) -> Config:
     base = _read(file) if file else Config()
     overrides: dict[str, Any] = {"target": target, "benchmark": benchmark, "clients": clients}
+    overrides |= {"tables": tables, "max_error": max_error}
     if outputs:
         overrides["outputs"] = _split(outputs)
     if shared_inputs:

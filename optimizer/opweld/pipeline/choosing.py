@@ -38,13 +38,20 @@ class Result:
 
 
 def best_result(
-    workshop: Workshop, workload: Workload | None, config: Config, progress: Progress
+    workshop: Workshop,
+    workload: Workload | None,
+    config: Config,
+    progress: Progress,
+    narrow: Callable[[Candidate], Candidate] | None = None,
 ) -> Result:
+    """`narrow` may put a result with smaller tables in the place of the one that was chosen."""
     progress("rewrite")
     plan, start = workshop.builder.plan, time.monotonic()
     first = workshop.verified(plan.steps, on_saved=cache(partial(progress, "verify")))
     # Each trial of a large model writes and loads it all over again.
     trial_seconds = time.monotonic() - start if workshop.large else 0.0
+    if narrow and not (plan.searched and workload):
+        first = narrow(first)
     if workload is None:
         return Result(first)
     progress("benchmark")
@@ -54,10 +61,11 @@ def best_result(
             return Result(first, _measure(workshop, workload, first, races))
         progress("search")
         searcher = Searcher(workshop, workload, first, [race.estimate for race in races])
-        chosen, search = searcher.run(config.search_seconds, trial_seconds)
+        exact, search = searcher.run(config.search_seconds, trial_seconds)
+        chosen = narrow(exact) if narrow else exact
         measured = _measure(workshop, workload, chosen, races if chosen is first else None)
         result = Result(chosen, measured, search)
-        if _threads_may_undo(measured):
+        if chosen is exact and _threads_may_undo(measured):
             _check_default_threads(workshop, workload, searcher, result)
     except RunError as error:
         raise VerificationError(f"a request failed when it was repeated: {error}") from None

@@ -78,7 +78,7 @@ def _warnings(report: Report) -> Iterator[str]:
         for miss in entry.misses if entry.name == RECIPES else ():
             yield f"{miss.reason} (at {miss.nodes[0]})"
     for check in report.verification.signatures:
-        if check.status != "equal":
+        if check.status in ("partial", "unverified"):
             state = "is unverified" if check.status == "unverified" else "is verified in part"
             yield f"The signature {check.name!r} {state}: {check.reason}"
     if _has_xla(report):

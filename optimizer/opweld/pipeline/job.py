@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opweld.backend import Arrays, Sample, backend_for
-from opweld.config import Config
+from opweld.config import Config, check_budget
 from opweld.errors import ConfigError, RecipeError
 from opweld.measure import benchmark
 from opweld.measure.reference import Reference
 from opweld.measure.runner import Runner
 from opweld.measure.verify import Verifier
 from opweld.pipeline import describe, intake, output
+from opweld.pipeline.budget import Narrower
 from opweld.pipeline.candidates import Builder, Candidate
 from opweld.pipeline.choosing import Progress, best_result
 from opweld.pipeline.plan import make_plan
@@ -50,6 +51,7 @@ class Job:
 
 def run(job: Job, progress: Progress) -> Report:
     progress("load")
+    check_budget(job.config, job.requests is not None)
     _check_paths(job)
     with output.workspace(job.out, job.force) as work:
         scratch = work / "scratch"
@@ -104,7 +106,12 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         workshop = Workshop(
             builder, reference, Verifier(reference, model, job.config), runner, large
         )
-        result = best_result(workshop, baseline.workload, job.config, progress)
+        narrower = (
+            Narrower(workshop, traffic, job.config) if traffic and job.config.tables else None
+        )
+        narrow = narrower.narrow if narrower else None
+        result = best_result(workshop, baseline.workload, job.config, progress, narrow)
+        baseline.warnings += narrower.warnings if narrower else []
     progress("report")
     candidate = result.candidate
     theirs = _ship_libraries(candidate, job.op_libraries)
@@ -124,6 +131,7 @@ def _optimize(job: Job, scratch: Path, progress: Progress) -> tuple[Report, Path
         ops_before=describe.most_first(model.op_counts()),
         ops_after=describe.most_first(candidate.op_counts),
         verification=candidate.verification,
+        tables=narrower.report if narrower else None,
         benchmark=result.benchmark,
         search=result.search,
         environment=benchmark.environment(backend_for(source).versions()),

@@ -71,9 +71,12 @@ class OutputCheck(BaseModel):
     compared: Literal["values", "shape", "rank"] = "values"
 
 
+Status = Literal["equal", "within_budget", "partial", "unverified"]
+
+
 class SignatureCheck(BaseModel):
     name: str
-    status: Literal["equal", "partial", "unverified"]
+    status: Status
     reason: str | None = None
     # Samples that both models ran, by origin, and those that both refused.
     samples: dict[str, int] = {}
@@ -86,10 +89,39 @@ class SignatureCheck(BaseModel):
 
 
 class Verification(BaseModel):
-    status: Literal["equal", "partial", "unverified"]
+    status: Status
     rtol: float
     atol: float
     signatures: list[SignatureCheck]
+
+
+class TableChoice(BaseModel):
+    name: str
+    shape: list[int]
+    storage: Literal["float32", "float16", "int8"]
+    bytes_before: int
+    bytes_after: int
+    # Why it is wider than was asked.
+    reason: str | None = None
+
+
+class MeasuredRows(BaseModel):
+    rows: int = 0
+    error: float = 0
+
+
+class TableBudget(BaseModel):
+    """What came of `tables` and `max_error`. An error is the largest of any float output."""
+
+    status: Literal["within_budget", "unchanged"] = "unchanged"
+    asked: Literal["float16", "int8"]
+    max_error: float
+    error: float = 0
+    chosen_on: MeasuredRows = MeasuredRows()
+    checked_on: MeasuredRows = MeasuredRows()
+    # False if the check failed, and its rows then had a part in the choice.
+    is_held_out: bool = True
+    choices: list[TableChoice] = []
 
 
 class Latency(BaseModel):
@@ -232,6 +264,7 @@ class Report(BaseModel):
     ops_before: dict[str, int]
     ops_after: dict[str, int]
     verification: Verification
+    tables: TableBudget | None = None
     benchmark: Benchmark | None = None
     search: Search | None = None
     environment: Environment
@@ -244,6 +277,22 @@ class Report(BaseModel):
     warnings: list[str] = []
     notes: list[str] = []
     seconds: float
+
+    @property
+    def error_budget(self) -> float | None:
+        """How much a float output may differ from the original's, if any table is narrow."""
+        is_narrow = self.tables and self.tables.status == "within_budget"
+        return self.tables.max_error if self.tables and is_narrow else None
+
+    def with_first_statuses(self) -> "Report":
+        """For a reader that does not know `within_budget`, to which that is `partial`."""
+        report = self.model_copy(deep=True)
+        if report.verification.status == "within_budget":
+            report.verification.status = "partial"
+        for check in report.verification.signatures:
+            if check.status == "within_budget":
+                check.status, check.reason = "partial", "its tables are narrow, so outputs differ"
+        return report
 
     @property
     def speedups(self) -> dict[int | None, float]:

@@ -12,6 +12,7 @@ from opweld.report.schema import (
     batch_label,
 )
 
+TABLE_HEADERS = ("Table", "Shape", "Stored as", "Size", "Why not narrower")
 BUSY = "The machine was busy with other work, so the timings may be far off."
 KINDS = {"saved_model": "SavedModel", "frozen_graph": "frozen graph", "onnx": "ONNX model"}
 ORIGINS = {
@@ -115,7 +116,28 @@ def pass_outcome(entry: PassReport) -> str:
     return entry.reason or ("done while loading" if entry.status == "applied" else "no match")
 
 
+def table_choices(report: Report) -> list[tuple[str, ...]]:
+    """Rows of a name, a shape, a storage, both sizes, and why the table is no narrower."""
+    return [
+        (
+            choice.name,
+            str(choice.shape),
+            choice.storage,
+            f"{size(choice.bytes_before)} to {size(choice.bytes_after)}",
+            choice.reason or "",
+        )
+        for choice in (report.tables.choices if report.tables else ())
+    ]
+
+
 def verdict(report: Report) -> str:
+    if report.error_budget and (tables := report.tables):
+        rows, checked = tables.chosen_on.rows + tables.checked_on.rows, tables.checked_on.rows
+        apart = f", {checked:,} of them kept apart for the check" * tables.is_held_out
+        return (
+            f"Outputs differ by up to {tables.error:.2g}, within the budget of "
+            f"{tables.max_error:g}, on {counted(rows, 'row')} of your requests{apart}"
+        )
     checks = report.verification.signatures
     if report.verification.status == "unverified":
         return "Outputs are unverified: no sample could run"

@@ -11,9 +11,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
+from opweld.report import Report
 from opweld_service.api.context import context_of
 from opweld_service.api.problems import Refusal, documented
-from opweld_service.api.views import pacing
+from opweld_service.api.views import is_first_client, pacing
 from opweld_worker.records import FINAL_STATES, Artifact, JobRecord
 from opweld_worker.results import REPORT_HTML, REPORT_JSON, RESULT
 
@@ -51,7 +52,14 @@ async def get_report(
         name, media_type = REPORT_HTML, "text/html"
     else:
         name, media_type = REPORT_JSON, "application/json"
-    return await _stream(request, await _artifact(request, id, name), media_type, headers)
+    job = await _succeeded(request, id)
+    artifact = job.outcome.files[name]
+    if name == REPORT_JSON and job.spec.options.get("tables") and is_first_client(request):
+        chunks = context_of(request).cluster.artifacts.read(artifact)
+        report = Report.model_validate_json(await run_in_threadpool(b"".join, chunks))
+        body = report.with_first_statuses().model_dump_json(indent=2)
+        return Response(body, headers=headers, media_type=media_type)
+    return await _stream(request, artifact, media_type, headers)
 
 
 @router.get("/v1/jobs/{id}/pattern", response_class=Response, responses={200: _YAML})

@@ -51,9 +51,13 @@ def known_to(request: Request, job: Job) -> Job:
 
     Of the kinds that it knows, `match` is the one for which it shows just the summary.
     """
-    is_first_client = request.headers.get("user-agent", "").startswith("python-httpx/")
     is_new = job.kind not in ("optimize", "extract", "match")
-    return job.model_copy(update={"kind": "match"}) if is_first_client and is_new else job
+    return job.model_copy(update={"kind": "match"}) if is_first_client(request) and is_new else job
+
+
+def is_first_client(request: Request) -> bool:
+    """The first release's client does not name itself."""
+    return request.headers.get("user-agent", "").startswith("python-httpx/")
 
 
 def _waiting_for(job: JobRecord, workers: list[WorkerInfo]) -> str | None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opweld.cli import options
-from opweld.config import validate_config
+from opweld.config import check_budget, validate_config
 from opweld.errors import ConfigError, VerificationError
 from opweld.pipeline import output
 from opweld_service.client.api import DEFAULT_URL, Client
@@ -73,6 +73,8 @@ def submit(
     label_column: Annotated[
         str | None, typer.Option(help="With --verify, the labels for AUC and log loss.")
     ] = None,
+    tables: options.Tables = None,
+    max_error: options.MaxError = None,
     arch: Annotated[str | None, typer.Option(help="Run on aarch64, x86_64 or any worker.")] = None,
     label: Annotated[str | None, typer.Option(help="Text to find the job by.")] = None,
     idempotency_key: Annotated[
@@ -94,8 +96,9 @@ def submit(
     session = Session(as_json, markdown, min_speedup)
     with session.connect(url, token, retry_seconds) as client:
         settings = options.build_config(
-            config, target, passes, outputs, benchmark, clients, shared_inputs
+            config, target, passes, outputs, benchmark, clients, shared_inputs, tables, max_error
         )
+        check_budget(settings, requests is not None)
         if arch:
             settings = validate_config(settings.model_dump() | {"arch": arch})
         if min_speedup is not None and not settings.benchmark:

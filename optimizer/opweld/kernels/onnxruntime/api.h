@@ -23,9 +23,11 @@ enum Element : int {
   kAnyElement = 0,
   kFloat = 1,
   kUint8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,
+  kFloat16 = 10,
   kDouble = 11
 };
 constexpr int kVariadic = 2;

@@ -65,12 +65,14 @@ struct Runtime {
       (*this)(ort::GetTensorElementType, layout, &element);
       dims = copied;
     }
-    const Type type = element == ort::kFloat    ? Type::float32
-                      : element == ort::kDouble ? Type::float64
-                      : element == ort::kInt32  ? Type::int32
-                      : element == ort::kInt64  ? Type::int64
-                      : element == ort::kBool   ? Type::boolean
-                                                : Type::other;
+    const Type type = element == ort::kFloat     ? Type::float32
+                      : element == ort::kDouble  ? Type::float64
+                      : element == ort::kInt32   ? Type::int32
+                      : element == ort::kInt64   ? Type::int64
+                      : element == ort::kBool    ? Type::boolean
+                      : element == ort::kFloat16 ? Type::float16
+                      : element == ort::kInt8    ? Type::int8
+                                                 : Type::other;
     return Tensor(type, data_of(value), dims, rank);
   }
 

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opweld.onnx.graph.building import Builder
+from opweld.onnx.graph.marks import mark_of, set_mark
 from opweld.onnx.graph.nodes import array_of, constant_tensor, made_by
 from opweld.onnx.graph.rewriting import MissError, Rule, rewrite
 from opweld.onnx.graph.shapes import Shapes
@@ -23,6 +24,7 @@ from opweld.onnx.model import OnnxModel
 from opweld.onnx.passes.cleanup.duplicates import MergeDuplicates
 from opweld.onnx.passes.cleanup.identities import RemoveIdentities
 from opweld.passes import PassContext
+from opweld.plans.tables import Mark
 
 # A larger table stays where it is: it would be slow to copy, and others may read it too.
 _MAX_TABLE_BYTES = 4 << 20
@@ -95,7 +97,8 @@ class MergeFeatures(Rule):
             return None if field.source is feature.value else (source.dtype, field.cast)
         if not 0 < table.nbytes <= _MAX_TABLE_BYTES or table.dtype == ir.DataType.STRING:
             return None
-        return source.dtype, field.cast, table.shape[1]
+        mark = mark_of(feature.table)
+        return source.dtype, field.cast, table.shape[1], mark and mark.storage
 
 
 def _are_vectors(shapes: Shapes, fields: Sequence[Field]) -> bool:
@@ -154,4 +157,6 @@ def _look_up(b: Builder, run: Sequence[Feature], ids: ir.Value) -> ir.Value:
     sizes = np.array([len(tables[table]) for table in owners])
     clipped = b.Min(b.Max(b.cast(ids, ir.DataType.INT64), -sizes - 1), sizes)
     rows = b.Gather(np.concatenate(stretches), b.Add(clipped, [centre_of[t] for t in owners]))
-    return b.Gather(np.concatenate(list(tables.values())), rows)
+    merged = b.value(np.concatenate(list(tables.values())))
+    set_mark(merged, Mark.merged(map(mark_of, tables)))
+    return b.Gather(merged, rows)

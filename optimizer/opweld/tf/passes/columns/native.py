@@ -14,6 +14,7 @@ from opweld.plans.columns.tensors import Export, Output, View
 from opweld.tf.graph.declared import declaring_inputs
 from opweld.tf.graph.fused import add_plan
 from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.marks import mark_of
 from opweld.tf.graph.nodes import Node, Tensor
 from opweld.tf.graph.patterns import Var, match, op
 from opweld.tf.graph.rewriting import Replacement, rule
@@ -97,8 +98,10 @@ def _add_op(
     sources: Sources,
 ) -> Replacement:
     used = (weight for group in batch for c in group.columns for weight in weights_of(c.table))
+    # A table that is to be narrowed is packed then.
+    wide = (weight for weight in used if not mark_of(weight.source))
     small = dict.fromkeys(
-        w for w in used if w.source.op == "Const" and w.nbytes <= _LARGEST_PACKED_BYTES
+        w for w in wide if w.source.op == "Const" and w.nbytes <= _LARGEST_PACKED_BYTES
     )
     packing = pack(tuple(small)) if len(small) > 1 else {}
     # An earlier rewrite may rest on a declared size, which the columns themselves would let vary.

@@ -15,7 +15,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from opweld.plans.columns.column import Column, OneHot, Table
+from opweld.plans.tables import Mark
 from opweld.tf.graph.graph import Graph
+from opweld.tf.graph.marks import mark_of, set_mark
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.graph.weights import LARGEST_CONSTANT_BYTES, add_variable
 from opweld.tf.passes.columns.lowering import Tables
@@ -71,12 +73,13 @@ class Stores:
         self._alone: dict[Table, Place] = {}
 
     def merge(self, columns: Iterable[Column], still_read: Collection[Tensor]) -> None:
-        by_width: dict[int, list[Table]] = defaultdict(list)
+        alike: dict[object, list[Table]] = defaultdict(list)
         for table in dict.fromkeys(column.table for column in columns):
             fits = isinstance(table, Table) and _bytes(table) <= LARGEST_STORE_BYTES
             if isinstance(table, Table) and fits and _may_copy(table, still_read):
-                by_width[table.width].append(table)
-        for tables in by_width.values():
+                mark = _mark([table])
+                alike[table.width, mark and mark.storage].append(table)
+        for tables in alike.values():
             for chunk in _chunks(tables):
                 offsets = np.cumsum([1, *(table.rows for table in chunk)]).tolist()
                 store = self._add_store(chunk, offsets)
@@ -98,8 +101,15 @@ class Stores:
         read: Callable[[], NDArray[np.float32]] = partial(_assemble, tables, offsets)
         if self._has_checkpoint and sum(map(_bytes, tables)) > LARGEST_CONSTANT_BYTES:
             shape = offsets[-1], tables[0].width
-            return add_variable(self._graph, "opweld/tables", tf.float32, shape, read).source
-        return self._graph.const(read(), tf.float32, "opweld/tables")
+            store = add_variable(self._graph, "opweld/tables", tf.float32, shape, read).source
+        else:
+            store = self._graph.const(read(), tf.float32, "opweld/tables")
+        set_mark(store, _mark(tables))
+        return store
+
+
+def _mark(tables: Sequence[Table]) -> Mark | None:
+    return Mark.merged(mark_of(shard.tensor) for table in tables for shard in table.shards)
 
 
 def _chunks(tables: Sequence[Table]) -> list[list[Table]]:
