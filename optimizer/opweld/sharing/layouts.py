@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ Feeds = Mapping[str, NDArray[Any]]
 
 # Inputs of one user split a request into no more than this many times the parts of the first.
 _MOST_EXTRA_USERS = 1.5
+# A few small requests may repeat anything.
+_LEAST_SHARE_OF_ROWS = 0.25
+_WIDE = 4
 
 
 @dataclass(frozen=True)
@@ -91,20 +95,32 @@ def repeated_inputs(requests: Sequence[Feeds]) -> list[str]:
     """
     batches = [codes for codes in map(_row_codes, requests) if codes]
     widths = {k: x[:1].size for feeds in requests for k, x in feeds.items() if x.ndim and len(x)}
-
-    def showing(key: str) -> list[dict[str, NDArray[Any]]]:
-        return [b for b in batches if key in b and 2 * _users([b], [key]) <= len(b[key])]
-
-    if not (repeating := [key for key in sorted(widths) if showing(key)]):
+    repeating = [key for key in sorted(widths) if any(_repeats(b, key) for b in batches)]
+    showing = {key: [b for b in batches if _shows_users(b, key, widths[key])] for key in repeating}
+    rows = {key: sum(len(batch[key]) for batch in showing[key]) for key in repeating}
+    total = sum(len(next(iter(batch.values()))) for batch in batches)
+    if not (leaders := [key for key in repeating if rows[key] >= _LEAST_SHARE_OF_ROWS * total]):
         return []
-    leader = max(repeating, key=lambda key: widths[key] * sum(len(b[key]) for b in showing(key)))
-    evidence, found = showing(leader), [leader]
+    leader = max(leaders, key=lambda key: widths[key] * rows[key])
+    evidence, found = showing[leader], [leader]
     most = _MOST_EXTRA_USERS * _users(evidence, found)
     for key in sorted(repeating, key=lambda key: _users(evidence, [leader, key])):
         if key != leader and _users(evidence, [*found, key]) <= most:
             found.append(key)
     # Copies of one example are no ranking request.
     return sorted(found) if any(set(batch) - set(found) for batch in evidence) else []
+
+
+def _repeats(batch: Feeds, key: str) -> bool:
+    return key in batch and 2 * _users([batch], [key]) <= len(batch[key])
+
+
+def _shows_users(batch: Feeds, key: str, width: int) -> bool:
+    """A narrow input, such as an age, also repeats by chance, but then has many lone values."""
+    if not _repeats(batch, key):
+        return False
+    runs = [len(list(run)) for _, run in groupby(batch[key].tolist())]
+    return width >= _WIDE or 4 * runs.count(1) <= len(runs)
 
 
 def _row_codes(feeds: Feeds) -> dict[str, NDArray[Any]]:

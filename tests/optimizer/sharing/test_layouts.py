@@ -19,13 +19,23 @@ def request(owners, seed=0):
 @given(st.lists(st.integers(4, 9), min_size=1, max_size=4))
 def test_the_users_inputs_are_told_from_a_candidates_flag(runs):
     owners = np.repeat(np.arange(len(runs)), runs)
-    requests = [request([0]), request(owners), request(np.arange(30))]
+    requests = [request([0]), request(owners), request(np.arange(len(owners)))]
     assert repeated_inputs(requests) == ["country", "history"]
 
 
 def test_nothing_is_inferred_without_evidence():
     copies = {key: x[[0] * 9] for key, x in request([0, 1]).items() if x.ndim}
     assert repeated_inputs([]) == repeated_inputs([request([0]), copies]) == []
+
+
+def test_independent_rows_of_few_values_are_no_users():
+    random = np.random.default_rng(0)
+    columns = {
+        "age": random.integers(18, 60, 500),
+        "gain": random.integers(1, 9, 500) * (random.random(500) < 0.05),
+        "weight": random.random(500),
+    }
+    assert repeated_inputs([columns, {k: x[:4] for k, x in columns.items()}]) == []
 
 
 def test_variants_have_one_several_and_all_different_users():

@@ -10,7 +10,7 @@ from opweld.plans.dense import formulas, terms
 from opweld.plans.dense.graph import KINDS
 from opweld.plans.dense.terms import Term, apply, need
 from opweld.tf.graph.nodes import Node, Tensor
-from opweld.tf.graph.patterns import ANY, OneOf, match, op, variables
+from opweld.tf.graph.patterns import ANY, OneOf, Var, match, op, variables
 from opweld.tf.graph.slices import index_of
 
 Spelling = Callable[..., Term | Sequence[Term]]
@@ -98,6 +98,13 @@ def _batch_norm(node: Node, x: Term, *statistics: Term) -> Term:
     return formulas.normalized(x, axes, epsilon) * scale + offset
 
 
+def _matmul(node: Node, x: Term, y: Term) -> Term:
+    # How `ranking` keeps the ReLU of a split layer a stock layer's.
+    if match(op.Reshape(Var(), [-1, 1]) @ [[1.0]], node[0]):
+        return x
+    return formulas.matmul(x, y, (node.attr("transpose_a"), node.attr("transpose_b")), "")
+
+
 def _batch_matmul(node: Node, x: Term, y: Term) -> Term:
     if node.op == "BatchMatMul":
         need(node[0].rank, "the rank of an operand is unknown")
@@ -167,9 +174,7 @@ _PRODUCTS: dict[str, Spelling] = {
     **dict.fromkeys(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _batch_matmul),
     "Conv2D": _convolution,
     "Einsum": _einsum,
-    "MatMul": lambda n, x, y: formulas.matmul(
-        x, y, (n.attr("transpose_a"), n.attr("transpose_b")), ""
-    ),
+    "MatMul": _matmul,
 }
 _REDUCTIONS: dict[str, Spelling] = {
     **{

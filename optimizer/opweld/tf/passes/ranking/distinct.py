@@ -44,6 +44,7 @@ def _with_stock_ops(inputs: Sequence[Tensor], sets: Sets) -> list[Tensor]:
     fewest, most = (graph.add(op, counts, 0)[0] for op in ("Min", "Max"))
     # All have as many rows, and more than one.
     is_batch = graph.add("Equal", fewest, graph.add("Maximum", most, 2)[0])[0]
+    # Not lowered to `Switch` and `Merge`, which measured slower.
     return graph.add(
         "StatelessIf",
         is_batch,
@@ -53,7 +54,6 @@ def _with_stock_ops(inputs: Sequence[Tensor], sets: Sets) -> list[Tensor]:
         then_branch=_branch(inputs, sets, _compared),
         else_branch=_branch(inputs, sets, _passed_through),
         output_shapes=[*((None, *(x.shape or ())[1:]) for x in inputs), *[(None,)] * len(sets)],
-        _lower_using_switch_merge=AttrValue(b=True),
     ).outputs
 
 

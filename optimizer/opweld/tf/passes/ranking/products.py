@@ -15,7 +15,6 @@ from opweld.tf.graph.rewriting import Replacement, rule
 from opweld.tf.graph.shape_rules import integers
 from opweld.tf.graph.weights import weight_of
 from opweld.tf.passes.ranking.meanings import BATCH_MATMULS, meaning_of
-from opweld.tf.passes.ranking.sizes import Size, size_of, vector
 
 _PRODUCTS = (*BATCH_MATMULS, "Einsum")
 
@@ -85,33 +84,3 @@ def _unclamped(index: Tensor, x: Tensor, axis: int) -> Tensor | None:
     is_user = op.LogicalAnd(op.GreaterEqual(given, 0), op.Less(given, users))
     found = match(op.SelectV2(is_user, given, 0), index)
     return found[given] if found else None
-
-
-@rule("products take a single user's candidates at once", _products)
-def group_candidates(product: _Product) -> Replacement | None:
-    """In stock ops: the candidates are one group if all have the same user, else a group each."""
-    plan, graph, index, y = product.plan, product.node.graph, product.index, product.y
-    x_sizes, y_sizes = (
-        [size for size, letter in zip(t.dims or (), axes, strict=True) if letter not in "kmnp"]
-        for t, axes in ((product.x, plan.x), (y, plan.y))
-    )
-    # An einsum does not broadcast its other axes.
-    if plan.broadcasts and x_sizes != y_sizes:
-        return None
-    at, sizes = plan.y.index("n"), [size_of(y, axis) for axis in range(len(plan.y))]
-    rows: Size = graph.add("Size", index)[0]
-    if plan.broadcasts:
-        both = graph.add("BroadcastArgs", vector(graph, [rows]), vector(graph, [sizes[at]]))[0]
-        index, rows = graph.add("BroadcastTo", index, both)[0], graph.add("Squeeze", both)[0]
-        y = graph.add("BroadcastTo", y, vector(graph, [*sizes[:at], rows, *sizes[at + 1 :]]))[0]
-    is_one = graph.add("Equal", graph.add("Size", graph.add("Unique", index)[0])[0], 1)[0]
-    groups, each = (graph.add("SelectV2", is_one, *pair)[0] for pair in ((1, rows), (rows, 1)))
-    users = graph.add("Slice", index, [0], vector(graph, [groups]))[0]
-    x = graph.add("GatherV2", product.x, users, plan.x.index("n"))[0]
-    y = graph.add("Reshape", y, vector(graph, [*sizes[:at], groups, each, *sizes[at + 1 :]]))[0]
-    equation = f"{plan.x},{plan.y.replace('n', 'nr')}->{plan.result.replace('n', 'nr')}"
-    grouped = graph.add("Einsum", [x, y], equation=equation)[0]
-    at = plan.result.index("n")
-    merged = [size_of(grouped, axis) for axis in range(len(plan.result) + 1)]
-    merged[at : at + 2] = [rows]
-    return Replacement({product.node[0]: graph.add("Reshape", grouped, vector(graph, merged))[0]})

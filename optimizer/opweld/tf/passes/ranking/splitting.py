@@ -142,11 +142,12 @@ def _folded(x: Tensor, weights: NDArray[Any]) -> NDArray[Any]:
 def _by_side(survey: Survey, pieces: Sequence[_Piece]) -> _Pieces:
     found: _Pieces = defaultdict(list)
     for x, rows in pieces:
-        inner = {} if _group_of(survey, x, rows) else _opened(survey, x, rows)
-        for group, each in (
-            inner if len(inner) > 1 else {_group_of(survey, x, rows): [(x, rows)]}
-        ).items():
-            found[group] += each
+        group = _group_of(survey, x, rows)
+        inner = {} if group else _opened(survey, x, rows)
+        if len(inner) < 2:
+            inner = {group: [(x, rows)]}
+        for side, each in inner.items():
+            found[side] += each
     return found
 
 

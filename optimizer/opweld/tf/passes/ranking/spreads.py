@@ -68,6 +68,9 @@ def _key(vector: Tensor, at: int) -> Hashable:
 
 def _tile(node: Node) -> Spread | None:
     x, counts = node.inputs
+    # Each sparse lookup tiles its mask of empty rows, and inferring those shapes is slow.
+    if x.op == "Reshape" and x.node.inputs[0].op == "SparseFillEmptyRows":
+        return None
     axes = [axis for axis, count in enumerate(counts.items or ()) if count != 1]
     if len(axes) != 1 or x.rank != len(counts.items or ()) or (key := _key(counts, axes[0])) == 0:
         return None
@@ -89,7 +92,10 @@ def _broadcast(node: Node) -> Spread | None:
         return None
     if given[axes[0]] == 1:
         return Spread(Kind.COPIES, _key(sizes, axes[0]), node[0], x, axes[0], by=sizes)
-    return Spread(Kind.BROADCAST, _key(sizes, 0), node[0], x, by=sizes) if axes == [0] else None
+    # `tf.repeat` broadcasts its counts, which are no user's.
+    if axes != [0] or any(user.op == "Max" for user in node[0].users):
+        return None
+    return Spread(Kind.BROADCAST, _key(sizes, 0), node[0], x, by=sizes)
 
 
 def _concat(node: Node) -> Spread | None:

@@ -6,7 +6,7 @@ from functools import cache
 
 import tensorflow as tf
 
-from opweld.tf.graph.declared import assume_shape
+from opweld.tf.graph.declared import declaring_inputs
 from opweld.tf.graph.nodes import Tensor
 from opweld.tf.passes.ranking.distinct import distinct_rows
 from opweld.tf.passes.ranking.sizes import Size, as_int32, row_counts, size_of, vector
@@ -66,15 +66,16 @@ def _indexed(compact: Mapping[Tensor, Tensor], index: Callable[[Starts], Tensor]
 def _source(spread: Spread) -> Tensor:
     """The source, with the rank of the result."""
     source, graph = spread.source, spread.source.node.graph
+    if spread.kind is Kind.GATHERED:
+        return source
     if spread.kind in (Kind.REPEATED, Kind.COUNTED):
         inner = source.node.inputs[0] if source.op == "ExpandDims" else source
         dims = source.dims or ()
-        if inner.dims == dims[:1] + dims[2:]:
-            return inner
-        return graph.add("Squeeze", source, squeeze_dims=[1])[0]
-    if spread.result.op == "BroadcastTo":
-        # Unlike the other spreads, it also stretches any axis that is shorter than declared.
-        assume_shape(source)
+        is_inner = inner.dims == dims[:1] + dims[2:]
+        source = inner if is_inner else graph.add("Squeeze", source, squeeze_dims=[1])[0]
+    if any(declaring_inputs(source)):
+        # The spread refused other ranks, which the ops after it might take.
+        source = graph.add("EnsureShape", source, shape=source.shape)[0]
     for _ in range((spread.result.rank or 0) - (source.rank or 0)):
         source = graph.add("ExpandDims", source, 0)[0]
     return source

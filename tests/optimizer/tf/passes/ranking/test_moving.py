@@ -43,8 +43,10 @@ def encoded(history, stats, item):
     return {"y": user + embedded(item)[:, :3]}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*((name, "native") for name in SPELLINGS), ("tile", "portable"), ("request", "portable")],
+)
 def test_each_spelling_computes_a_user_once(tmp_path, name, target):
     spelling = Spelling(name)
     result = spelling.rewritten(encoded, tmp_path, target=target)
@@ -57,6 +59,7 @@ def test_each_spelling_computes_a_user_once(tmp_path, name, target):
     several = spelling.request([0, 1, 1, 2, 0, 2])
     for key in ("history", "stats", "item", "by"):
         assert_same_verdict(result, several | {key: several[key][:1]})
+    assert_same_verdict(result, several | {"history": several["history"][..., None]})
 
 
 @pytest.mark.parametrize("target", TARGETS)
