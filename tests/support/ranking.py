@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from opweld.backend import RejectedError
 from tests.support.graphs import export, floats, placeholder, rewrite
 
 STEPS, WIDTH, IDS = 6, 4, 20
@@ -84,14 +83,3 @@ def rows_multiplied(result, request, weights):
     specs = result.model.signatures["serving_default"].inputs
     feeds = {specs[key].name: value for key, value in request.items() if key in specs}
     return runtime._session.run(product[0].name, feeds).size // weights[1]
-
-
-def assert_same_verdict(result, *requests):
-    """Both refuse each request, or both give one answer."""
-    for request in requests:
-        try:
-            result.runtimes[0].run("serving_default", result._feeds("serving_default", request))
-        except RejectedError:
-            result.assert_both_reject(request)
-        else:
-            result.assert_same(request)

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from opweld.backend import Source
 from opweld.tf.graph.nodes import ancestors
+from tests.support.dense import assert_same_verdicts
 from tests.support.graphs import export, export_function, floats, placeholder, rewrite
 from tests.support.ranking import (
     IDS,
@@ -12,7 +13,6 @@ from tests.support.ranking import (
     STEPS,
     WIDTH,
     Spelling,
-    assert_same_verdict,
     embedded,
     layer,
     rows_multiplied,
@@ -58,8 +58,8 @@ def test_each_spelling_computes_a_user_once(tmp_path, name, target):
     assert target == "native" or not any(op.startswith("Opweld") for op in result.ops)
     several = spelling.request([0, 1, 1, 2, 0, 2])
     for key in ("history", "stats", "item", "by"):
-        assert_same_verdict(result, several | {key: several[key][:1]})
-    assert_same_verdict(result, several | {"history": several["history"][..., None]})
+        assert_same_verdicts(result, several | {key: several[key][:1]})
+    assert_same_verdicts(result, several | {"history": several["history"][..., None]})
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -77,7 +77,7 @@ def test_it_composes_with_the_fusions(tmp_path, name, target):
     requests = spelling.requests()
     result.assert_same(*requests)
     for key in ("history", "stats", "item", "by"):
-        assert_same_verdict(result, requests[2] | {key: requests[2][key][:1]})
+        assert_same_verdicts(result, requests[2] | {key: requests[2][key][:1]})
 
 
 def test_work_before_a_tile_is_not_fused_into_the_candidates(tmp_path):

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support.dense import assert_same_verdicts
 from tests.support.graphs import export, floats, placeholder, rewrite
 from tests.support.ranking import (
     STEPS,
     WIDTH,
     Spelling,
-    assert_same_verdict,
     embedded,
     layer,
     rows_multiplied,
@@ -97,6 +97,7 @@ def test_a_relu_layer_treats_nan_as_it_did(tmp_path, passes):
     request["stats"][1:, 0] = np.nan
 
     assert result.contexts["share_users"].rewrites[SPLIT] == 1
+    assert not passes or result.contexts["dense"].rewrites["products fused"] == 2
     result.assert_same(request, spelling.request([]))
 
 
@@ -110,4 +111,4 @@ def test_a_list_of_candidates_for_each_user(tmp_path):
     request = {"user": floats(2, 5), "items": floats(2, 7, 3)}
 
     assert rows_multiplied(result, request, (5, 9)) == 2
-    assert_same_verdict(result, request, request | {"user": floats(1, 5)})
+    assert_same_verdicts(result, request, request | {"user": floats(1, 5)})
