@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
+from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -31,6 +33,23 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     for row in rows:
         grid.add_row(*map(plain, row))
     Console().print(grid)
+
+
+@contextmanager
+def progress_bar(*columns: str | bars.ProgressColumn) -> Iterator[Callable[..., None]]:
+    """Gives what updates it, with Rich's keywords. It appears then, and leaves a log one line."""
+    bar = bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    task = bar.add_task("")
+
+    def update(**fields: Any) -> None:
+        bar.update(task, **fields)
+        bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def say_error(error: OpweldError) -> None:

@@ -1,18 +1,15 @@
 """`opweld verify`."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich import progress as bars
-from rich.console import Console
 
 import opweld.replay
 from opweld.cli import options
-from opweld.cli.terminal import command, say, table
+from opweld.cli.terminal import command, progress_bar, say, table
 from opweld.replay import text
 from opweld.replay.schema import Replay
 
@@ -50,7 +47,8 @@ def verify(
         raise typer.BadParameter("--min-speedup needs the benchmark")
     if html is None and out.is_dir() and os.access(out, os.W_OK):
         html = out / "verify.html"
-    with command(), _progress_bar() as progress:
+    columns = bars.BarColumn(), bars.TaskProgressColumn(), "{task.fields[rows]:,} rows"
+    with command(), progress_bar("Replaying", *columns, bars.TimeRemainingColumn()) as update:
         replay = opweld.replay.verify(
             model,
             out,
@@ -63,7 +61,7 @@ def verify(
             benchmark=benchmark,
             op_libraries=op_library or (),
             html=html,
-            progress=progress,
+            progress=lambda rows, share: update(completed=100 * share, rows=rows),
         )
     if as_json:
         typer.echo(replay.model_dump_json(indent=2))
@@ -91,23 +89,3 @@ def show(replay: Replay) -> None:
     for warning in replay.warnings:
         say(f"Warning: {warning}", "yellow")
     say(replay.verdict, "green" if replay.passed else "red")
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[int, float], None]]:
-    """In a log, it leaves one line."""
-    columns = bars.BarColumn(), bars.TaskProgressColumn(), "{task.fields[rows]:,} rows"
-    bar = bars.Progress(
-        "Replaying", *columns, bars.TimeRemainingColumn(), console=Console(stderr=True)
-    )
-    task = bar.add_task("", total=1, rows=0)
-
-    def advance(rows: int, share: float) -> None:
-        bar.update(task, completed=share, rows=rows)
-        bar.start()
-
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()

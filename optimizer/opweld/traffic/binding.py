@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -39,7 +39,8 @@ class Binding:
             # Ids of groups may well be a column of their own.
             if not all(role == "row_ids" and key in names for key, role in lists.parts.items()):
                 taken |= {*lists.values, *lists.parts}
-                self.inputs.append(Listed(lists, signature.inputs, list(_list_names(lists))))
+                spellings = list(_list_names(lists, signature.inputs))
+                self.inputs.append(Listed(lists, signature.inputs, spellings))
         for key, spec in signature.inputs.items():
             if key not in taken:
                 rows = Rows.of(() if key in layout.single else spec.shape, self.fixed_batch)
@@ -60,7 +61,7 @@ class Binding:
         self.columns = {need: found[need] for need in needs if found[need]}
         self.used = {name for columns in found.values() for name in columns}
         lacking = [need for need, columns in found.items() if not columns]
-        self.missing = [n.names[0] for n in lacking if n.is_required or not self.used]
+        self.missing = [min(n.names, key=len) for n in lacking if n.is_required or not self.used]
         optional = [one.need for one in self.inputs if isinstance(one, Dense)]
         self.absent_features = [n.names[0] for n in lacking if n not in optional]
 
@@ -95,14 +96,15 @@ def listing(names: Sequence[str], most: int = 50) -> str:
     return ", ".join(f"{name!r:.60}" for name in names[:most]) + more
 
 
-def _list_names(lists: Lists) -> Iterator[list[str]]:
-    """`tags/values` and `tags_indices` both take the column `tags`."""
+def _list_names(lists: Lists, inputs: Collection[str]) -> Iterator[list[str]]:
+    """`tags/values` and `tags_indices` also take the column `tags`, unless another input does."""
+    others = {key.removesuffix(":0") for key in {*inputs} - {*lists.values, *lists.parts}}
     for at, key in enumerate(lists.values):
         bare = key.removesuffix(":0")
         shared = os.path.commonprefix([key, *lists.parts])  # noqa: RUF071
         stems = [shared.rstrip("_/.")] if shared[-1:] in "_/." and not at else []
         stems += [_PART.sub("", bare)]
-        yield list(filter(None, dict.fromkeys([*stems[:1], bare, key, *stems[1:]])))
+        yield [bare, key, *(stem for stem in stems if stem and stem not in others)]
 
 
 def fixed_batch(signature: Signature, layout: RowLayout) -> int | None:

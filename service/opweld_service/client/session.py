@@ -8,8 +8,8 @@ from pathlib import Path
 
 import typer
 from rich import progress as bars
-from rich.console import Console
 
+from opweld.cli import terminal
 from opweld.cli.terminal import cleanup_on_sigterm, say, say_error
 from opweld.cli.verify import show
 from opweld.errors import OpweldError, OutputError, VerificationError
@@ -96,6 +96,8 @@ class Session:
                 say(f"Speed-up at {label}: {text.speedup(timing)} ({before} to {after})")
             if benchmark:
                 say(text.conditions(benchmark), "dim")
+            for note in self.report.notes:
+                say(f"Note: {note}")
             for warning in self.report.warnings:
                 say(f"Warning: {warning}", "yellow")
         elif self.replay:
@@ -127,18 +129,8 @@ class Session:
 def progress_bar(title: str) -> Iterator[Progress]:
     """Appears with the first byte. In a log, it leaves one line."""
     columns = (title, bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn())
-    bar = bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-    task = bar.add_task(title)
-
-    def advance(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        bar.start()
-
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+    with terminal.progress_bar(*columns) as update:
+        yield lambda done, total: update(completed=done, total=total)
 
 
 def _headline(job: Job) -> str:

@@ -291,3 +291,17 @@ def test_memory_does_not_grow_with_the_rows(write, model, tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 400_000
+
+
+def test_ids_with_offsets_never_take_the_column_of_another_input(tmp_path):
+    names = "item_ids", "item_offsets", "item"
+
+    def build():
+        ids, splits, item = (placeholder(name, [None], tf.int64) for name in names)
+        return {"y": tf.RaggedTensor.from_row_splits(ids, splits).to_tensor(), "z": item + 1}
+
+    model = load(export(build, tmp_path))
+    fed = feeds(text(tmp_path, "item,item_ids\n5,1 2\n6,\n"), model)
+    assert fed == [{"item": [5, 6], "item_ids": [1, 2], "item_offsets": [0, 2, 2]}]
+    with pytest.raises(RequestsError, match="has no column 'item_ids'"):
+        feeds(text(tmp_path, "item\n5\n"), model)
