@@ -73,7 +73,7 @@ def test_the_page_starts_a_replay_and_no_uploaded_library_is_loaded(done, tmp_pa
     paths = folder / "model.onnx", tmp_path / "out.zip", folder / "day.csv"
     fields = zip(("model", "result", "requests"), paths, strict=True)
     files = {field: (path.name, path.read_bytes()) for field, path in fields}
-    assert 'action="/jobs/verify"' in api.get("/").text
+    assert 'action="/jobs/verify"' in api.get("/verify").text
     answer = api.post("/jobs/verify", files=files, data={"label_column": ""})
     job = client.wait(answer.headers["location"].rpartition("/")[2])
     assert job.error is None and job.summary.passed

@@ -88,7 +88,7 @@ def _run(
         atol = config.atol if options.atol is None else options.atol
         # Tolerances that were asked for win over the result's budget.
         asked = options.rtol is not None or options.atol is not None
-        budget = None if asked else getattr(result.report, "error_budget", None)
+        budget = result.report.error_budget if result.report and not asked else None
         tally = Tally(rtol, atol, budget, any("TopK" in op for op in model.op_counts()), scratch)
         traffic = Traffic(file, model, options.label, options.signature)
         batches = traffic.batches(options.batch_size)

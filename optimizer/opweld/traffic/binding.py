@@ -119,5 +119,5 @@ def fixed_batch(signature: Signature, layout: RowLayout) -> int | None:
         return 1 if specs else None
     if len({shape[0] for shape in shapes}) > 1 or (size := shapes[0][0]) is None:
         return None
-    in_outputs = any((spec.shape or ())[:1] == (size,) for spec in signature.outputs.values())
+    in_outputs = all((spec.shape or ())[:1] == (size,) for spec in signature.outputs.values())
     return size if size == 1 or in_outputs or all(None not in s for s in shapes) else None

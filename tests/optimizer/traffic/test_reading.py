@@ -305,3 +305,13 @@ def test_ids_with_offsets_never_take_the_column_of_another_input(tmp_path):
     assert fed == [{"item": [5, 6], "item_ids": [1, 2], "item_offsets": [0, 2, 2]}]
     with pytest.raises(RequestsError, match="has no column 'item_ids'"):
         feeds(text(tmp_path, "item\n5\n"), model)
+
+
+def test_rows_may_lie_along_a_later_axis(tmp_path):
+    def build():
+        fields = placeholder("fields", [2, None])
+        return {"each": fields + 1, "sum": tf.reduce_sum(fields, 0)}
+
+    model = load(export(build, tmp_path))
+    fed = feeds(text(tmp_path, "fields\n1 2\n3 4\n5 6"), model)
+    assert fed == [{"fields": [[1, 3, 5], [2, 4, 6]]}]

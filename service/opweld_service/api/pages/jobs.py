@@ -58,6 +58,11 @@ async def upload(request: Request) -> Response:
     return await _start(request, _UPLOAD)
 
 
+@router.get("/verify")
+async def verify_page(request: Request) -> Response:
+    return render(request, "verify.html")
+
+
 @router.post("/jobs/verify")
 async def upload_to_verify(request: Request) -> Response:
     return await _start(request, VERIFY)
