@@ -77,7 +77,7 @@ class Narrower:
     def _narrow(self, exact: Candidate) -> Candidate:
         workshop, steps = self._workshop, exact.steps
         start = next((n for n in range(len(steps)) if families(steps[: n + 1])), len(steps))
-        self._cleaned, self._fusions = workshop.builder.rewrite(steps[:start]).model, steps[start:]
+        self._cleaned, self._fusions = workshop.rewrite(steps[:start]).model, steps[start:]
         found: list[Found] = self._format.find(self._cleaned)
         found.sort(key=lambda table: (-math.prod(table.shape), table.name))
         if not found:
