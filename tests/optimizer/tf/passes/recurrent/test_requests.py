@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from opweld.backend import RejectedError
 from opweld.catalogue import CATALOGUE
+from tests.support.dense import assert_same_verdicts
 from tests.support.graphs import floats, placeholder, rewrite
 from tests.support.recurrent import (
     FEATURES,
@@ -25,20 +26,6 @@ from tests.support.recurrent import (
 forms = pytest.mark.parametrize("form", ["frames", "while"])
 
 
-def assert_agree(result, requests):
-    """Returns how many of the requests were answered."""
-    answered = 0
-    for asked in requests:
-        try:
-            result.runtimes[0].run("serving_default", result._feeds("serving_default", asked))
-        except RejectedError:
-            result.assert_both_reject(asked)
-        else:
-            result.assert_same(asked)
-            answered += 1
-    return answered
-
-
 def odd_lengths(shapes):
     for rows, shape, length in product((0, 1, 3), shapes, (-1, 0, 2, 6)):
         yield {"x": floats(rows, 5, FEATURES), "lengths": np.full(shape, length)}
@@ -53,7 +40,7 @@ def test_lengths_of_any_shape(tmp_path, form, directions):
 
     result = fuse(build, tmp_path, form)
     assert_fused(result)
-    assert assert_agree(result, odd_lengths([(), (0,), (1,), (3,), (4,), (3, 1), (1, 3)]))
+    assert assert_same_verdicts(result, *odd_lengths([(), (0,), (1,), (3,), (4,), (3, 1), (1, 3)]))
 
 
 @forms
@@ -66,7 +53,9 @@ def test_squeezed_lengths_are_a_scalar_for_one_row(tmp_path, form):
     assert_fused(result)
     assert not result.ops["Assert"]
     result.assert_same(request([[3]]), request([[3], [0]]), request([3]))
-    assert assert_agree(result, odd_lengths([(0, 1), (1, 1), (3, 1), (3,), (2, 1), (3, 2)]))
+    assert assert_same_verdicts(
+        result, *odd_lengths([(0, 1), (1, 1), (3, 1), (3,), (2, 1), (3, 2)])
+    )
 
 
 @forms
@@ -78,7 +67,7 @@ def test_an_initial_state_of_any_shape(tmp_path, form):
     assert_fused(result)
     shapes = [(), (4,), (0, 4), (1, 4), (3, 4), (3, 1), (3, 4, 1)]
     asked = [{"x": floats(n, 2, FEATURES), "h": np.zeros(s)} for n in (0, 1, 3) for s in shapes]
-    assert assert_agree(result, asked) == 3
+    assert assert_same_verdicts(result, *asked) == 3
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -91,7 +80,7 @@ def test_one_row_stands_for_all_in_keras(keras, tmp_path):
         {"x": floats(rows, 2, FEATURES), "mask": floats(*mask) > -0.5, "h": floats(states, 4)}
         for rows, mask, states in product((0, 1, 3), masks, (0, 1, 3))
     ]
-    assert assert_agree(result, asked) > 10
+    assert assert_same_verdicts(result, *asked) > 10
 
 
 def test_other_steps_than_declared_never_give_another_answer(tmp_path):
