@@ -1,6 +1,6 @@
 #!/bin/sh
-# arm_root.sh FOLDER: unpacks Debian's arm64 Python into FOLDER/root, and installs the aarch64 wheel
-# of the TensorFlow version in use into FOLDER/site. Needs no root, and changes nothing elsewhere.
+# arm_root.sh FOLDER: unpacks Debian's arm64 Python into FOLDER/root, and installs the aarch64 wheels
+# of the runtimes in use into FOLDER/site. Needs no root, and changes nothing elsewhere.
 set -eu
 
 mkdir -p "$1"
@@ -26,6 +26,7 @@ done
 python=$(basename "$(readlink root/usr/bin/python3)")
 version=$(python -c 'from importlib import metadata
 print(metadata.version(metadata.packages_distributions()["tensorflow"][0]))')
+onnx=$(python -c 'import onnxruntime; print(onnxruntime.__version__)')
 uv pip install --quiet --target site --only-binary :all: --python-version "${python#python}" \
-    --python-platform aarch64-manylinux_2_28 "tensorflow==$version"
+    --python-platform aarch64-manylinux_2_28 "tensorflow==$version" "onnxruntime==$onnx"
 rm -r apt

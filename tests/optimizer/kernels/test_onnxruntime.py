@@ -3,18 +3,17 @@
 import os
 import re
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
 import opweld
 from opweld.kernels.build import build
 from opweld.kernels.toolchain import SOURCES
+from tests.runtimes.onnx_trial import assert_same_elsewhere
 from tests.support.onnx_bags import Spelling, bag_model, bag_requests
 from tests.support.onnx_features import matrix_requests, one_matrix
 from tests.support.onnx_graphs import Optimized, answer, parse, served, with_weights, write
@@ -50,15 +49,6 @@ NUMBERS = {
         for name in ("Float", "Uint8", "Int32", "Int64", "Bool", "Double")
     },
 }
-SERVE = """
-import sys, numpy, onnxruntime
-assert onnxruntime.__version__.startswith("1.17.")
-options = onnxruntime.SessionOptions()
-options.register_custom_ops_library(sys.argv[2])
-session = onnxruntime.InferenceSession(sys.argv[1] + "/model.onnx", options)
-feeds = dict(numpy.load(sys.argv[1] + "/feeds.npz"))
-numpy.savez(sys.argv[1] + "/answer", *session.run(None, feeds))
-"""
 
 
 def given(variable):
@@ -163,12 +153,5 @@ def test_the_oldest_release(tmp_path, kind):
         next(bag_requests(spellings)) if "bags" in kind else {"x": np.eye(256, dtype=np.float32)}
     )
     result = Optimized(model, "replace_bags").proto if kind == "stock bags" else fused(model)
-    onnx.save(result, tmp_path / "model.onnx")
-    np.savez(tmp_path / "feeds", **feeds)
-    environment = {**os.environ, "PYTHONPATH": str(packages)}
-    subprocess.run(
-        [sys.executable, "-c", SERVE, tmp_path, build("onnx")], env=environment, check=True
-    )
-    answers = np.load(tmp_path / "answer.npz").values()
-    for got, want in zip(answers, served(model).run(None, feeds), strict=True):
-        np.testing.assert_allclose(got, want, 1e-4, 1e-5)
+    version = assert_same_elsewhere(model, result, feeds, tmp_path, PYTHONPATH=str(packages))
+    assert version.startswith("1.17.")
