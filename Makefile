@@ -8,7 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Tests start `opweld` by name.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install system demo serve test test-arm test-runtimes fuzz wheel lint examples bench clean
+.PHONY: help install system demo serve test test-arm test-runtimes test-wheel fuzz wheel
+.PHONY: lint examples bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z.-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -40,6 +41,10 @@ CROSS_COMPILER := g++-$(if $(filter aarch64,$(shell uname -m)),x86-64,aarch64)-l
 wheel: $(VENV)/.installed-dev ## Build a wheel that needs no compiler into dist
 	@$(NEED) g++ $(CROSS_COMPILER)
 	$(BIN)/python scripts/build_wheel.py dist
+
+test-wheel: $(VENV)/.installed-dev ## Check that this wheel gives every library with no compiler
+	@$(NEED) g++ $(CROSS_COMPILER)
+	OPWELD_TEST_WHEEL=1 $(BIN)/pytest tests/install/test_compiled_wheel.py
 
 lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import zipfile
@@ -5,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from opweld.kernels.toolchain import PATHS, find_compiler
 from tests.support.shared import REPOSITORY
 
 _INSTALL_ALL = """
@@ -17,7 +17,7 @@ for library in typing.get_args(Library):
 """
 
 
-@pytest.mark.skipif(not all(map(find_compiler, PATHS)), reason="needs a cross compiler")
+@pytest.mark.skipif(not os.environ.get("OPWELD_TEST_WHEEL"), reason="see `make test-wheel`")
 def test_it_gives_every_library_for_both_machines_without_a_compiler(tmp_path):
     command = [sys.executable, REPOSITORY / "scripts/build_wheel.py", tmp_path / "dist"]
     with zipfile.ZipFile(Path(subprocess.check_output(command, text=True).strip())) as wheel:
