@@ -58,3 +58,16 @@ def test_a_folded_size_is_checked(tmp_path):
     result.assert_same({"x": floats(2, 4)})
     with pytest.raises(RejectedError, match=r"not compatible with expected shape \[\?,4\]"):
         result.runtimes[1].run("serving_default", {"x": np.ones((2, 6), np.float32)})
+
+
+@pytest.mark.parametrize("passes", [["canonicalize"], ["fuse_columns", "dense"]], ids="-".join)
+def test_a_folded_size_of_joined_inputs_is_checked(tmp_path, passes):
+    def build():
+        joined = tf.concat([placeholder(name, [None, 1]) for name in "abc"], -1)
+        sizes = tf.shape(joined)
+        return {"y": tf.reshape(joined, [sizes[0], sizes[1]]) @ floats(3, 2)}
+
+    result = rewrite(export(build, tmp_path), *passes)
+    assert "constants folded" in result.contexts["canonicalize"].rewrites
+    result.assert_same({name: floats(5, 1) for name in "abc"})
+    result.assert_both_reject({name: floats(5, 1, 1) for name in "abc"})

@@ -13,7 +13,7 @@ from tensorflow.python.eager import execute
 
 from opweld.kernels.libraries import is_own_op
 from opweld.passes import PassContext
-from opweld.tf.graph.declared import declaring_inputs
+from opweld.tf.graph.declared import declaring_inputs, shape_operands
 from opweld.tf.graph.effects import is_pure
 from opweld.tf.graph.nodes import SIZE_OPS, Node, Tensor, post_order
 from opweld.tf.graph.rewriting import Replacement, Rule, nodes, rewrite, rule
@@ -56,11 +56,19 @@ def _assumed_inputs(node: Node, sizes: Any) -> set[str]:
         return [tensor.node for tensor in sizes]
 
     measured = [t for n in post_order([node], size_operands) if n.op in SIZE_OPS for t in n.inputs]
+    # A concat adds up even the sizes of 1.
+    joined = {
+        tensor
+        for tensor in measured
+        if (sizes > 1).any()
+        and any(n.op == "ConcatV2" for n in post_order([tensor.node], shape_operands))
+    }
     return {
         source.name
         for tensor in measured
         for source in declaring_inputs(tensor)
-        if any(n and n > 1 and (sizes % n == 0).any() for n in source[0].shape or ())
+        if tensor in joined
+        or any(n and n > 1 and (sizes % n == 0).any() for n in source[0].shape or ())
     }
 
 
