@@ -33,6 +33,7 @@ from opweld.measure.requests import decode_bodies, read_bodies
 from opweld.measure.timing import Race, alternate, latency
 from opweld.measure.workload import batch_axes, resize, typical_request
 from opweld.tf.io.loading import read_export
+from opweld.tf.io.signatures import read_signatures
 from opweld.tf.runtime import SessionRuntime, session_config
 
 _STOCK = "stock"
@@ -49,7 +50,12 @@ class Contest:
         self.result = Result.read(work)
         self._case, self._work, self._config = case, work, case.config(threads=threads)
         self._backend = backend_for(case.source)
-        signatures = self._backend.load(case.source, self._config, work).signatures
+        # Loading a TensorFlow model for rewriting would size the thread pools before any Session.
+        signatures = (
+            self._backend.load(case.source, self._config, work).signatures
+            if case.source.format == "onnx"
+            else read_signatures(read_export(case.source, self._config).meta)
+        )
         self._requests = decode_bodies(read_bodies(case.requests), signatures)
         self._request = typical_request(self._requests)
         self._signature = signatures[self._request.signature]
